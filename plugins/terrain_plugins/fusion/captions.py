@@ -1,0 +1,126 @@
+"""Caption files: COCO's JSON, Flickr's token files, and CSV, TSV, JSONL or Parquet tables."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+import terrain
+
+from . import tables
+from .files import blaming, read_text
+
+Records = Iterator[tuple[str, Mapping[str, object]]]
+"""Where in the file each record stands, and its `image`, `caption` and `split`."""
+
+FLICKR_LINE = re.compile(r"\s*(?P<image>[^\t]+?)#\d+(?:\s+(?P<caption>.*))?")
+
+
+@dataclass(frozen=True)
+class Caption:
+    image: str
+    text: str
+    split: str = ""
+
+
+def tidy(text: str) -> str:
+    """One spelling for the same words, without the half emoji of scraped text that stop a tokenizer."""
+    return " ".join(unicodedata.normalize("NFC", text).encode(errors="ignore").decode().split())
+
+
+def read_captions(path: Path) -> list[Caption]:
+    """Every caption in file order. An image that is named without a caption has an empty text."""
+    with blaming(path):
+        captions = [caption for place, record in _records(path) for caption in _captions(place, record)]
+    if not any(caption.text for caption in captions):
+        raise terrain.TerrainError(f"{path}: holds no captions")
+    return captions
+
+
+def _records(path: Path) -> Records:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return _parquet(path)
+    text = read_text(path)
+    if suffix in (".jsonl", ".ndjson"):
+        return _json_lines(text)
+    if suffix == ".json":
+        return _coco(json.loads(text))
+    if header := tables.find_header(text):
+        return tables.delimited_records(text, *header)
+    return _flickr(text)
+
+
+def _captions(place: str, record: Mapping[str, object]) -> Iterator[Caption]:
+    image, given = record["image"] or "", record["caption"]
+    texts = [text or "" for text in (given if isinstance(given, list) and given else [given])]
+    if not isinstance(image, str):
+        raise ValueError(f"{place}: the image must be a file name, not {type(image).__name__}")
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"{place}: the caption must be text or a list of texts")
+    for text in map(tidy, map(str, texts)):
+        if image.strip():
+            yield Caption(image.strip(), text, tidy(str(record.get("split") or "")).casefold())
+        elif text:
+            raise ValueError(f"{place} has a caption but no image: name the image on every row")
+
+
+def _parquet(path: Path) -> Records:
+    file = pq.ParquetFile(path)
+    names = file.schema_arrow.names
+    wanted = [names[position] for position in tables.require_columns(names).values()]
+    records = (record for batch in file.iter_batches(1024, columns=wanted) for record in batch.to_pylist())
+    for number, record in enumerate(records, 1):
+        yield f"row {number}", tables.select_columns(record)
+
+
+def _json_lines(text: str) -> Records:
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            if not isinstance(record, dict):
+                raise ValueError("each line must be one JSON object")
+            yield f"line {number}", tables.select_columns(record)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} is not JSON: {error.msg}") from error
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from error
+
+
+def _coco(document: Any) -> Records:
+    try:
+        names = {str(image["id"]): image["file_name"] for image in document["images"]}
+        notes = [(str(note["image_id"]), note["caption"]) for note in document["annotations"]]
+    except (KeyError, TypeError) as error:
+        raise ValueError(
+            "is not COCO's caption format, which has 'images' (id, file_name) and 'annotations' "
+            "(image_id, caption); for one record a line, name the file .jsonl"
+        ) from error
+    for number, (image, caption) in enumerate(notes, 1):
+        if image not in names:
+            raise ValueError(f"annotation {number} is for image {image}, which 'images' does not list")
+        yield f"annotation {number}", {"image": names[image], "caption": caption}
+
+
+def _flickr(text: str) -> Records:
+    started = False
+    for number, line in enumerate(text.split("\n"), 1):
+        if match := FLICKR_LINE.fullmatch(line):
+            started = True
+            yield f"line {number}", match.groupdict()
+        elif started and line.strip():
+            raise ValueError(f"line {number} is not of the form 'picture.jpg#0<tab>caption'")
+    if not started:
+        raise ValueError(
+            "has no header with the columns 'image' and 'caption' (separated by commas, semicolons, tabs "
+            "or bars, in UTF-8), and is not a Flickr token file"
+        )

@@ -1,0 +1,30 @@
+"""A user's files, with every failure turned into one line that names the file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import terrain
+
+
+def read_text(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig")
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise terrain.TerrainError(
+            f"{path}: is not UTF-8 text; save it as UTF-8 ('CSV UTF-8' in Excel)"
+        ) from error
+    except json.JSONDecodeError as error:
+        raise terrain.TerrainError(f"{path}: is not valid JSON: {error}") from error
+    except OSError as error:
+        raise terrain.TerrainError(f"{path}: {error.strerror or error}") from error
+    except ValueError as error:
+        raise terrain.TerrainError(f"{path}: {error}") from error

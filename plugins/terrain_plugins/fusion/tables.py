@@ -1,0 +1,85 @@
+"""Tables as records with the keys `image`, `caption` and perhaps `split`, whatever their headings and separator."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+
+# For each column, the headings that it goes by, in order of preference.
+HEADINGS = {
+    "image": ("image", "imagename", "imagepath", "filename", "filepath", "file"),
+    "caption": ("caption", "captions", "comment", "text"),
+    "split": ("split",),
+}
+SEPARATORS = ",;\t|"
+HEADER_SEARCH_LINES = 50
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading).casefold()
+
+
+def find_columns(headings: Iterable[str]) -> dict[str, int]:
+    """The position of each known column, or nothing if the image or the caption is lacking."""
+    plain = [_plain(heading) for heading in headings]
+    columns = {}
+    for column, names in HEADINGS.items():
+        if name := next((name for name in names if name in plain), None):
+            if plain.count(name) > 1:
+                raise ValueError(f"two columns are called '{name}': remove or rename one")
+            columns[column] = plain.index(name)
+    return columns if {"image", "caption"} <= columns.keys() else {}
+
+
+def require_columns(headings: list[str]) -> dict[str, int]:
+    if columns := find_columns(headings):
+        return columns
+    raise ValueError(f"needs the columns 'image' and 'caption', but has: {', '.join(headings) or 'none'}")
+
+
+def select_columns(record: Mapping[str, object]) -> dict[str, object]:
+    values = list(record.values())
+    return {column: values[position] for column, position in require_columns(list(record)).items()}
+
+
+def find_header(text: str) -> tuple[int, str] | None:
+    """How many lines stand above the header, and the separator that makes it one."""
+    for above, line in enumerate(islice(io.StringIO(text), HEADER_SEARCH_LINES)):
+        for separator in SEPARATORS:
+            if find_columns(line.split(separator)):
+                return above, separator
+    return None
+
+
+def delimited_records(text: str, above: int, separator: str) -> Iterator[tuple[str, dict[str, object]]]:
+    rows = _rows(text, above, separator)
+    _, header = next(rows)
+    columns = require_columns(header)
+    width = max(position for position, heading in enumerate(header) if heading) + 1
+    for place, cells in rows:
+        # Cells under blank headings may be notes, or the rest of a caption: there is no telling.
+        if any(cells[width:]):
+            raise ValueError(
+                f"{place} has more cells than the header: put quotes around a caption that holds {separator!r}"
+            )
+        if cells != header:  # files that were joined repeat it
+            cells += [""] * (width - len(cells))
+            yield place, {column: cells[position] for column, position in columns.items()}
+
+
+def _rows(text: str, above: int, separator: str) -> Iterator[tuple[str, list[str]]]:
+    lines = islice(io.StringIO(text), above, None)
+    # Flickr30k's bar-separated table has a space before each caption, and means its quotes literally.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "|", strict=True)
+    line = above + 1
+    try:
+        for cells in reader:
+            yield f"line {line}", [cell.strip() for cell in cells]
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"line {line} has a stray quote ({error}): put the cell in quotes and double those inside it"
+        ) from error
