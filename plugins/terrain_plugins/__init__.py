@@ -1,0 +1,1 @@
+"""The plugins that ship with terrain. They use its public API alone."""

@@ -1,0 +1,3 @@
+from terrain.cli import main
+
+main()

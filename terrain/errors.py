@@ -1,0 +1,21 @@
+"""The one exception that users see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TerrainError(Exception):
+    """A fault in the input or the environment, explained in one line."""
+
+
+def unknown(what: str, name: str, known: Iterable[str], advice: str = "") -> TerrainError:
+    """An error for a name that is not among `known`, with the near ones if there are any."""
+    names = sorted(known)
+    near = get_close_matches(name.lower(), names, cutoff=0.6)
+    hint = f"Did you mean {' or '.join(near)}?" if near else advice or f"Choose from: {', '.join(names)}."
+    return TerrainError(f"unknown {what} {name!r}. {hint}")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, cut down to fit inside a one-line message."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

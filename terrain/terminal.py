@@ -1,0 +1,34 @@
+"""Progress bars, and users' text made safe to print."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+def plain(text: object) -> str:
+    """Text with control characters spelled out, so that a tensor name cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yield `advance(amount)`, which moves a bar with the time left on standard error, if that is a screen."""
+    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
+        yield lambda amount: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("left"),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        speed_estimate_period=120,
+    ) as bar:
+        task = bar.add_task(plain(description), total=total)
+        yield lambda amount: bar.advance(task, amount)
