@@ -1,0 +1,1 @@
+"""From files to tensors that are described by their headers and read on demand."""
