@@ -1,0 +1,32 @@
+"""T5 1.0 and 1.1, with Flan-T5, mT5 and UMT5, whole or as an encoder alone."""
+
+from collections.abc import Iterator
+
+from terrain import Node, Preset, Site, adapter
+
+PRESETS = {
+    "t5-small": Preset("google-t5/t5-small"),
+    "t5-base": Preset("google-t5/t5-base"),
+    "t5-v1.1-xxl": Preset("google/t5-v1_1-xxl"),
+}
+DEPTHS = {"encoder": "num_layers", "decoder": "num_decoder_layers|num_layers"}
+
+
+@adapter("t5", "mt5", "umt5", presets=PRESETS)
+def t5(model: Node) -> Iterator[Site]:
+    # The config's tie_word_embeddings cannot be trusted, so ties are left to the tensors.
+    yield model.at("encoder").embedding(token="shared|encoder.embed_tokens")
+    yield model.at("decoder").embedding(token="decoder.embed_tokens", head="lm_head")
+    for stack, depth in DEPTHS.items():
+        bias = model[f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"].weight
+        heads = bias.shape[-1] if bias else None  # the table is [buckets, heads]
+        for layer in model.layers(stack, f"{stack}.block", heads="num_heads", width="d_model", depth=depth):
+            if heads:
+                layer.expect("num_heads", heads)
+            own, cross = layer["layer.0.SelfAttention"], layer["layer.1.EncDecAttention"]
+            yield own.attention("q", "k", "v", "o", heads=heads)
+            yield own.embedding(position_bias="relative_attention_bias")
+            yield cross.attention("q", "k", "v", "o", heads=heads, cross=True)
+            yield cross.skip("never used by the model", "relative_attention_bias")
+            mlp = layer["layer.2.DenseReluDense|layer.1.DenseReluDense"]
+            yield mlp.mlp(up="wi|wi_1", gate="wi_0", down="wo")

@@ -1,0 +1,34 @@
+"""T5Gemma2: a Gemma encoder and decoder, and a SigLIP vision tower."""
+
+from collections.abc import Iterator
+
+from terrain import Mismatch, Node, Preset, Site, adapter
+from terrain_plugins.adapters.clip import tower
+
+PRESETS = {
+    "t5gemma2-1b-1b": Preset("google/t5gemma-2-1b-1b"),
+    "t5gemma2-4b-4b": Preset("google/t5gemma-2-4b-4b"),
+}
+
+
+@adapter("t5gemma2", presets=PRESETS)
+def t5gemma2(model: Node) -> Iterator[Site]:
+    encoder = (model["encoder.text_model"] or model["encoder"]).section("encoder.text_config")
+    if "layers.0.pre_self_attn_layernorm" not in encoder and model.setting("model_type") != "t5gemma2":
+        raise Mismatch("the encoder's layers have no pre_self_attn_layernorm")
+    # The decoder has no cross-attention weights: one K and V serve its own states and the encoder's.
+    for stack, half in (("encoder", encoder), ("decoder", model["decoder"].section("decoder"))):
+        for layer in half.layers(stack, "layers"):
+            block = layer["self_attn"]
+            q, norm = block["q_proj"].weight, block["q_norm"].weight  # the norm is one head long
+            heads = q.shape[0] // norm.size if q and norm else None
+            if heads:
+                layer.expect("num_attention_heads", heads)
+            yield block.attention(q, "k_proj", "v_proj", "o_proj", heads=heads)
+            yield layer["mlp"].mlp(up="up_proj", gate="gate_proj", down="down_proj")
+        yield half.at(stack).embedding(token="embed_tokens")
+        yield half.at(stack).other(norm="norm", end_of_image="embed_tokens.eoi_embedding")
+    vision = model["encoder.vision_tower.vision_model|encoder.vision_tower"].section("encoder.vision_config")
+    yield from tower(vision, "vision")
+    projector = model["encoder.multi_modal_projector"].at("vision")
+    yield projector.other(projection=projector["mm_input_projection_weight"].weight.T)

@@ -1,0 +1,40 @@
+"""What an adapter plugin is."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from terrain.model.node import Node
+from terrain.model.sites import Site
+from terrain.registry import plugins
+from terrain.sources.source import Preset
+
+Describe = Callable[[Node], Iterable[Site]]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    function: Describe
+    model_types: Collection[str]
+    presets: Mapping[str, Preset]
+    components: Mapping[str, str | None]
+
+
+def adapter(
+    *model_types: str,
+    presets: Mapping[str, Preset] | None = None,
+    components: Mapping[str, str | None] | None = None,
+) -> Callable[[Describe], Adapter]:
+    """Make an adapter of a function that yields the sites of a model.
+
+    `model_types` are the configs' `model_type` or `_class_name` that it was written for. `components` maps
+    key prefixes of files that hold several models to a name, or to None for a copy that is not measured.
+    """
+    return lambda function: Adapter(function, model_types, presets or {}, components or {})
+
+
+def presets() -> dict[str, Preset]:
+    return {
+        name: preset
+        for plugin in plugins(Adapter).working.values()
+        for name, preset in plugin.value.presets.items()
+    }

@@ -1,0 +1,55 @@
+"""Have transformers or diffusers build the architecture that a config describes. No remote code is run."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from terrain.errors import TerrainError, first_line
+
+
+def build(config: Mapping[str, Any], *, device: str = "cpu", seed: int = 0) -> Any:
+    """A freshly initialised `torch.nn.Module` in float32. On the `meta` device it takes no memory."""
+    import torch
+
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device(device):
+            torch.default_generator.manual_seed(seed)
+            builder = _from_diffusers if "_class_name" in config else _from_transformers
+            return builder(copy.deepcopy(dict(config))).eval()
+    except TerrainError:
+        raise
+    except Exception as error:  # the libraries check a config only by using it
+        raise TerrainError(f"its library cannot build this config ({first_line(error)})") from error
+
+
+def _from_diffusers(config: dict[str, Any]) -> Any:
+    import diffusers
+
+    kind = getattr(diffusers, str(config["_class_name"]), None)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+        raise TerrainError(f"diffusers has no model class {config['_class_name']}")
+    return kind.from_config(config)  # type: ignore[attr-defined]
+
+
+def _from_transformers(config: dict[str, Any]) -> Any:
+    import torch
+    import transformers
+
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise TerrainError("there is no config.json with a model type that transformers or diffusers knows")
+    # An attention implementation can name a kernel on the Hub, which is code.
+    ignored = ("attn_implementation", "experts_implementation", "auto_map", "quantization_config")
+    settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_without(config, ignored))
+    kind: Any = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+        return kind._from_config(settings, **options)
+    return transformers.AutoModel.from_config(settings, trust_remote_code=False, **options)
+
+
+def _without(config: dict[str, Any], endings: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        key: _without(value, endings) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not str(key).removesuffix("_internal").endswith(endings)
+    }

@@ -1,0 +1,128 @@
+"""Account for every tensor of a checkpoint: measured at an address, tied to another, or skipped."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from terrain import limits
+from terrain.checkpoint.tensors import Checkpoint
+from terrain.errors import TerrainError, unknown
+from terrain.model.adapter import Adapter
+from terrain.model.leftovers import biases, leftovers
+from terrain.model.matching import Match, Matcher, Name
+from terrain.model.node import Context
+from terrain.model.sites import Address, Site, Weight
+from terrain.model.ties import ties
+from terrain.registry import Plugin
+
+_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+
+
+@dataclass
+class Layout:
+    """What a checkpoint holds. `adapters` gives the version of each one that matched."""
+
+    sites: list[Site] = field(default_factory=list)
+    tied: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    adapters: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def items(self) -> Iterator[tuple[Address, Weight]]:
+        return (item for site in self.sites for item in site.items())
+
+    @property
+    def components(self) -> list[str]:
+        return sorted({site.component for site in self.sites if site.component})
+
+    @property
+    def parameters(self) -> int:
+        tensors = (weight.stored for _, weight in self.items())
+        return sum({t.storage if t.at_hand else id(t): t.parameters for t in tensors}.values())
+
+    def only(self, component: str) -> "Layout":
+        if component not in self.components:
+            raise unknown("component", component, self.components)
+        return replace(self, sites=[site for site in self.sites if site.component == component])
+
+
+def describe(
+    checkpoint: Checkpoint, adapters: Sequence[Plugin[Adapter]], heads: Mapping[str | None, int]
+) -> Layout:
+    context = Context(heads, checkpoint.flattened, checkpoint.update)
+    matcher = Matcher(adapters, checkpoint.config, context)
+    layout = Layout(skipped=dict(checkpoint.skipped), failures=matcher.failures)
+    for component, weights in _components(checkpoint, adapters, context, layout.skipped).items():
+        matches = matcher.match(weights)
+        layout.adapters |= {match.plugin.name: match.plugin.version for match in matches}
+        roots = _name_rivals(matches)
+        sites = [replace(site, component=roots[m.root]) for m in matches for site in m.sites]
+        sites += list(biases(sites, weights, {key for match in matches for key in match.keys}))
+        sites += list(leftovers(sites, weights, roots, checkpoint.transposed))
+        layout.sites += [replace(site, component=_joined(component, site.component)) for site in sites]
+    layout.tied = ties(layout.sites)
+    layout.skipped |= {w.key: site.skip for site in layout.sites if site.skip for w in site.weights.values()}
+    untied = (
+        replace(site, weights={role: w for role, w in site.weights.items() if w.key not in layout.tied})
+        for site in layout.sites
+    )
+    layout.sites = [site for site in untied if site.weights and not site.skip]
+    _check(layout)
+    return layout
+
+
+def _components(
+    checkpoint: Checkpoint, adapters: Sequence[Plugin[Adapter]], context: Context, skipped: dict[str, str]
+) -> dict[str | None, dict[Name, Weight]]:
+    """Split a file that holds several models by the prefixes that adapters declare."""
+    declared = {f"{p}.": name for plugin in adapters for p, name in plugin.value.components.items()}
+    prefixes = tuple(sorted(declared, key=len, reverse=True))
+    groups: dict[str | None, dict[Name, Weight]] = defaultdict(dict)
+    for key in sorted(checkpoint.tensors, key=_natural_order):
+        name, component = _WRAPPERS.sub("", _WRAPPERS.sub("", checkpoint.names.get(key, key))), None
+        if name.startswith(prefixes):
+            prefix = next(filter(name.startswith, prefixes))
+            name, component = name.removeprefix(prefix), declared[prefix]
+            if component is None:
+                skipped[key] = f"a second copy of the weights, under {prefix}"
+                continue
+        parts = tuple(context.parts(name))
+        if not parts or parts in groups[component]:
+            parts = (key, "")
+        groups[component][parts] = Weight(key, checkpoint.tensors[key])
+    models = [name for name, weights in groups.items() if any(w.is_matrix for w in weights.values())]
+    if len(models) == 1 and models[0] and None not in groups:
+        groups[None] = groups.pop(models[0])
+    return groups
+
+
+def _natural_order(key: str) -> list[str]:
+    return [part.zfill(9) if part.isdigit() else part for part in key.split(".")]
+
+
+def _name_rivals(matches: list[Match]) -> dict[Name, str | None]:
+    """Where two matches would share addresses, as a teacher and a student do, their prefixes name them."""
+    addresses = []
+    for match in matches:
+        own = [address for site in match.sites if not site.skip for address, _ in site.items()]
+        if len(set(own)) < len(own):
+            twice = next(address for address in own if own.count(address) > 1)
+            raise TerrainError(f"the adapter {match.plugin.name} puts two weights at {twice}")
+        addresses += own
+    rivals = len(set(addresses)) < len(addresses)
+    return {match.root: ".".join(match.root) or None if rivals else None for match in matches}
+
+
+def _joined(*names: str | None) -> str | None:
+    return ".".join(filter(None, names)) or None
+
+
+def _check(layout: Layout) -> None:
+    if not layout.sites:
+        raise TerrainError("the checkpoint holds no floating-point tensors")
+    for _, weight in layout.items():
+        if weight.is_matrix:
+            short, long = sorted([weight.shape[0], weight.size // weight.shape[0]])
+            limits.check(f"the shorter side of {weight.key}", short, limits.SHORT_SIDE)
+            limits.check(f"the longer side of {weight.key}", long, limits.LONG_SIDE)

@@ -1,0 +1,116 @@
+"""Give an address to every tensor that no adapter named."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from terrain.model.matching import Name
+from terrain.model.node import is_number
+from terrain.model.sites import Address, Site, Weight
+
+_TRANSPOSED = re.compile(r"conv_?tr|transposed?_?conv|deconv", re.IGNORECASE)
+_ALIASES = {"gamma": "weight", "beta": "bias"}
+
+
+def biases(sites: Sequence[Site], weights: Mapping[Name, Weight], claimed: set[str]) -> Iterator[Site]:
+    """The bias beside each named weight, cut into the same rows where the weight is fused."""
+    names = {weight.key: name for name, weight in weights.items()}
+    for site in sites:
+        found = {}
+        for role, weight in site.weights.items():
+            *module, last = names[weight.key]
+            bias = weights.get((*module, last.replace("weight", "bias")))
+            if site.skip or not bias or bias.key in claimed or bias.is_matrix:
+                continue
+            steps = [step for step in weight.steps if step[0] != "reshape" and step != ("transpose", (1, 0))]
+            bias = replace(bias, steps=tuple(steps)) if all(isinstance(s, slice) for _, s in steps) else None
+            if bias and bias.stored.shape and bias.shape == weight.shape[:1]:
+                found[f"{site.kind}.{role}.bias".removeprefix("other.")] = bias
+        if found:
+            yield Site(site.stack, "other", site.layer, found, site.expert, component=site.component)
+
+
+def leftovers(
+    sites: Sequence[Site],
+    weights: Mapping[Name, Weight],
+    roots: Mapping[Name, str | None],
+    transposed: Collection[str],
+) -> Iterator[Site]:
+    """Plain matrices, convolutions and vectors, placed by the first number in their names.
+
+    `roots` maps the prefixes under which adapters matched to their components.
+    """
+    claimed = {weight.key: site for site in sites for weight in site.weights.values()}
+    places = defaultdict(set)
+    for name, weight in weights.items():
+        if site := claimed.get(weight.key):
+            places[_block(name, _root(name, roots))].add((site.stack, site.layer))
+    taken = {address for site in sites for address, _ in site.items()}
+    shared = _shared_prefix(list(weights))
+    for name, weight in weights.items():
+        if weight.key in claimed:
+            continue
+        root = _root(name, roots) if roots else shared
+        block = _block(name, root)
+        stack, layer, rest = None, None, name[len(root) :]
+        if block:
+            stack, layer, rest = ".".join(block[len(root) : -1]) or None, int(block[-1]), name[len(block) :]
+            if len(places.get(block, ())) == 1 and next(iter(places[block]))[1] is not None:
+                [(stack, layer)] = places[block]
+        role = ".".join(
+            _ALIASES.get(part, part) if "norm" in "".join(rest).lower() else part for part in rest
+        )
+        bias = weights.get((*name[:-1], "bias"))
+        for kind, expert, view in _views(name, weight, bias, weight.key in transposed):
+            address = Address(
+                roots.get(root), stack, kind, layer, role.removesuffix(".weight") or "weight", expert
+            )
+            if address in taken:
+                address = address._replace(role=weight.key)
+            taken.add(address)
+            yield Site(stack, kind, layer, {address.role: view}, expert, component=address.component)
+
+
+def _root(name: Name, roots: Collection[Name]) -> Name:
+    """As much of an adapter's prefix as the name shares."""
+    common = (_common([name[:-1], root]) for root in roots)
+    return max(common, key=len, default=())
+
+
+def _block(name: Name, root: Name) -> Name:
+    """The name up to its first number after the root; empty if it has none."""
+    return next((name[: i + 1] for i in range(len(root), len(name)) if is_number(name[i])), ())
+
+
+def _shared_prefix(names: list[Name]) -> Name:
+    """A wrapper's prefix: what all names start with, short of the list of layers and of the module's name."""
+    return _common([(_block(name, ()) or name)[:-2] for name in names])
+
+
+def _common(names: list[Name]) -> Name:
+    first, last = min(names), max(names)
+    return first[: next((i for i, part in enumerate(first) if part != last[i]), len(first))]
+
+
+def _views(
+    name: Name, weight: Weight, bias: Weight | None, transposed: bool
+) -> Iterator[tuple[str, int | None, Weight]]:
+    shape, text = weight.shape, ".".join(name)
+    if len(shape) == 3 and "expert" in text.lower():
+        yield from (("other", expert, weight[expert]) for expert in range(shape[0]))
+    elif len(shape) > 2 and name[-1] in ("weight", "kernel") and "norm" not in text.lower()[-20:]:
+        fed_by_columns = bias and bias.shape == shape[1:2] != shape[:1]
+        if transposed or fed_by_columns or _TRANSPOSED.search(text):
+            weight = weight.transpose(1, 0, *range(2, len(shape)))
+        yield "conv", None, weight
+    elif sum(n > 1 for n in shape) < 2:
+        yield "other", None, weight if len(shape) == 1 else weight.reshape(-1)
+    else:
+        table = re.search(r"embed\w*(\.weight)?$|lm_head", text, re.IGNORECASE)
+        matrix = weight.squeeze()
+        yield (
+            "embedding" if table else "other",
+            None,
+            matrix.reshape(-1, shape[-1]) if matrix.shape[2:] else matrix,
+        )

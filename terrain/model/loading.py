@@ -1,0 +1,145 @@
+"""From whatever the user names to a described model."""
+
+import os
+import re
+import runpy
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from terrain.checkpoint.opening import open_memory, open_source
+from terrain.checkpoint.tensors import Checkpoint
+from terrain.errors import TerrainError, first_line
+from terrain.files import digest
+from terrain.model.adapter import Adapter, presets
+from terrain.model.layout import Layout, describe
+from terrain.registry import Plugin, plugins
+from terrain.sources.names import resolve
+from terrain.sources.source import Source
+
+Heads = int | Mapping[str, int] | None
+
+
+@dataclass
+class Model:
+    """A model with its sites. `source` is None for one in memory."""
+
+    name: str
+    source: Source | None
+    config: dict[str, Any]
+    layout: Layout
+    component: str | None
+    heads: Heads
+    update: bool
+
+    @cached_property
+    def origin(self) -> str:
+        """Which model this is: two with different origins never share a result file."""
+        if self.source is None:
+            return f"memory:{uuid.uuid4().hex}"
+        return self.source.origin + (f"#{self.component}" if self.component else "")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the weights, and with the way that they are read."""
+        return digest(self.origin, self.source and self.source.fingerprint, self.layout.adapters, self.heads)
+
+    def require_values(self) -> None:
+        if self.source is None and not all(weight.stored.at_hand for _, weight in self.layout.items()):
+            raise TerrainError(f"{self.name} has tensors on the meta device, which hold no values to measure")
+
+    def record(self) -> dict[str, Any]:
+        """What a result file says about the model."""
+        source = self.source
+        return {
+            "name": self.name,
+            "origin": self.origin,
+            "fingerprint": self.fingerprint,
+            "repo": source and source.repo,
+            "revision": source and source.revision,
+            "files": [file.name for file in source.files] if source else [],
+            "parameters": self.layout.parameters,
+            "update": self.update,
+            "adapters": self.layout.adapters,
+            "tied": self.layout.tied,
+            "skipped": self.layout.skipped,
+        }
+
+
+def locate(
+    name: str | os.PathLike[str], *, revision: str | None = None, subfolder: str | None = None
+) -> Source:
+    """The local files of a preset, Hub id or path, downloaded if need be."""
+    return resolve(name, presets(), revision=revision, subfolder=subfolder)
+
+
+def load(
+    model: Any,
+    *,
+    name: str | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    component: str | None = None,
+    heads: Heads = None,
+    adapter: str | os.PathLike[str] | None = None,
+    download: bool = True,
+) -> Model:
+    """Describe a preset, Hub id, path, module or state dict. `NAME#unet` is short for `component="unet"`."""
+    if isinstance(model, Model):
+        return model
+    source = None
+    if isinstance(model, str | os.PathLike):
+        if isinstance(model, str) and "#" in model and not os.path.exists(model):
+            model, _, component = model.rpartition("#")
+        source = resolve(
+            model, presets(), revision=revision, subfolder=subfolder, component=component, download=download
+        )
+    label = source.name if source else type(model).__name__
+    checkpoint = open_source(source) if source else open_memory(model)
+    try:
+        layout = _describe(checkpoint, adapter, heads)
+        if source and source.component:
+            component = source.component
+            layout.sites = [replace(site, component=site.component or component) for site in layout.sites]
+        elif component and layout.components:
+            layout = layout.only(component)
+        else:
+            component = None
+    except TerrainError as error:
+        raise TerrainError(f"{label}: {error}") from error
+    name = name or (f"{label}-{component}" if component else label)
+    return Model(name, source, checkpoint.config, layout, component, heads, checkpoint.update)
+
+
+def _describe(checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None, heads: Heads) -> Layout:
+    counts: dict[str | None, int] = {None: heads} if isinstance(heads, int) else dict((heads or {}).items())
+    if any(count < 1 for count in counts.values()):
+        raise TerrainError("a head count has to be positive")
+    adapters = find_adapters(adapter) if adapter else list(plugins(Adapter).working.values())
+    layout = describe(checkpoint, adapters, counts)
+    if adapter and not layout.adapters:
+        why = next(iter(layout.failures.values()), "`terrain plugin check` says why")
+        raise TerrainError(f"the adapter {adapter} does not match this model ({why})")
+    stacks = {site.stack for site in layout.sites if site.is_block}
+    if strays := counts.keys() - stacks - {None}:
+        raise TerrainError(f"there is no attention in a stack {min(map(str, strays))!r} to give heads to")
+    return layout
+
+
+def find_adapters(adapter: str | os.PathLike[str]) -> list[Plugin[Adapter]]:
+    """The installed adapter of that name, or those that the user's own Python file defines."""
+    if not re.search(r"\.py$", path := os.fspath(adapter)):
+        return [plugins(Adapter)[path]]
+    try:
+        names = runpy.run_path(path)
+    except Exception as error:
+        raise TerrainError(f"{path} does not load ({type(error).__name__}: {first_line(error)})") from error
+    found = [
+        Plugin(n, value, "draft", Path(path).name) for n, value in names.items() if isinstance(value, Adapter)
+    ]
+    if not found:
+        raise TerrainError(f"{path} defines no adapter: decorate its function with @terrain.adapter()")
+    return found

@@ -1,0 +1,52 @@
+"""Find tensors that are another tensor under a second name."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from terrain.checkpoint.tensors import Tensor
+from terrain.model.sites import Site, Weight
+
+_BLOCK = 2**22
+
+
+def ties(sites: Sequence[Site]) -> dict[str, str]:
+    """Map each alias of an embedding table, or of an output bias, to the key that is measured.
+
+    A `.bin` file shares their storage, and a safetensors file may hold a copy. Equal weights inside layers
+    stay apart: there, a repeat is a finding.
+    """
+    outside = [
+        (site, w) for site in sites if site.layer is None and not site.skip for w in site.weights.values()
+    ]
+    vocabularies = {weight.shape[0] for site, weight in outside if site.kind == "embedding" and weight.shape}
+    widths = {weight.shape[1] for site in sites for weight in site.weights.values() if weight.is_matrix}
+    originals: dict[Hashable, list[Weight]] = defaultdict(list)
+    found = {}
+    for site, weight in outside:
+        shape = weight.stored.shape
+        candidate = site.kind == "embedding" or (len(shape) == 2 and shape[0] in vocabularies - widths)
+        output_bias = len(shape) == 1 and shape[0] in vocabularies - widths
+        earlier = originals[site.component, shape]
+        compare = candidate or output_bias
+        twin = next(
+            (w for w in earlier if w.key != weight.key and _same(w.stored, weight.stored, compare)), None
+        )
+        if twin:
+            found[weight.key] = twin.key
+        elif len(earlier) < 16:
+            earlier.append(weight)
+    return found
+
+
+def _same(a: Tensor, b: Tensor, by_content: bool) -> bool:
+    if not (a.at_hand and b.at_hand):
+        return False
+    if a.storage == b.storage:
+        return True
+    if not by_content or not a.shape:
+        return False
+    step = max(1, _BLOCK * a.shape[0] // a.size)
+    blocks = [slice(0, 8), *(slice(start, start + step) for start in range(8, a.shape[0], step))]
+    return all(np.array_equal(a.read(rows), b.read(rows), equal_nan=True) for rows in blocks)
