@@ -1,0 +1,63 @@
+"""What `qk` and `ov` share: each head's product AᵀB, studied through head-size matrices alone."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+import terrain
+from terrain import Attention, Matrix, Undefined, Value
+
+UNEQUAL = "the two sides differ in width, so the product is not square"
+NO_HEADS = "the number of heads is unknown; give it with --heads"
+
+
+def require_weights(a: Matrix, b: Matrix, role: str) -> None:
+    for matrix in (a, b):
+        if matrix.factor_rank:
+            raise Undefined("a product of two updates says nothing about the model", role)
+        if not matrix.finite:
+            raise Undefined(f"{matrix.weight.key} has NaN or infinite values", role)
+
+
+def head_values(block: Attention, a: Any, b: Any, role: str, symmetry: bool = False) -> Iterator[Value]:
+    """For `by_head` arrays a and b. AᵀB has the eigenvalues of B·Aᵀ, and the singular values of FₐᵀF_b."""
+    _, size, width = a.shape
+    root_a, root_b = (terrain.gram_root(block.head_products(x, x)) for x in (a, b))
+    sigma = terrain.singular_values(root_a.mT @ root_b)
+
+    def rows(name: str, values: Any, chance: float, spread: float) -> Iterator[Value]:
+        for head, value in enumerate(values):
+            note = UNEQUAL if value is None else None if sigma[head, 0] else "the head's product is zero"
+            yield Value(name, value, chance, spread, note, head=head, role=role)
+
+    yield from rows("effective_rank", terrain.effective_rank(sigma), *rank_chance(size, width, b.shape[2]))
+    positivity = symmetries = [None] * len(sigma)
+    if width == b.shape[2]:
+        core = block.head_products(b, a)
+        eigenvalues = np.linalg.eigvals(core)
+        positivity = eigenvalues.real.sum(axis=1) / np.abs(eigenvalues).sum(axis=1)
+        symmetries = 0.5 + 0.5 * (core * core.mT).sum(axis=(1, 2)) / (sigma**2).sum(axis=1)
+    yield from rows("positivity", positivity, 0, positivity_spread(size, width))
+    if symmetry:
+        yield from rows("symmetry", symmetries, 0.5, symmetry_spread(size, width))
+
+
+@terrain.once
+def rank_chance(size: int, width: int, other_width: int) -> tuple[float, float]:
+    ranks = terrain.effective_rank(terrain.gaussian_spectra((width, other_width), size))
+    return float(ranks.mean()), float(ranks.std(ddof=1))
+
+
+@cache
+def positivity_spread(size: int, width: int) -> float:
+    """The trace's sd over Σ|λ|. For Gaussian factors, |λ|² at the quantile f goes as f·(1 − r + r·f)."""
+    small, large = sorted((size, width))
+    f, r = (np.arange(256) + 0.5) / 256, small / large
+    return 1 / (small * float(np.sqrt(f * (1 - r + r * f)).mean()))
+
+
+def symmetry_spread(size: int, width: int) -> float:
+    return math.sqrt(0.5 + 0.5 / size) / width

@@ -1,0 +1,21 @@
+"""Rows and columns that carry next to nothing."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from terrain import Matrix, Statistic, Value, metric
+
+THRESHOLD = 0.01
+
+
+@metric(
+    "matrix",
+    dead_rows=Statistic("Share of neurons whose norm is under 1% of the rms norm", headline=3),
+    dead_columns=Statistic("The same for inputs; for a convolution, input channels"),
+)
+def dead_neurons(w: Matrix) -> Iterator[Value]:
+    """Neurons and inputs with almost no weight."""
+    for name, norms in (("dead_rows", w.row_norms), ("dead_columns", w.column_norms)):
+        dead = np.flatnonzero((norms < THRESHOLD * np.sqrt(np.mean(norms**2))) | (norms == 0))
+        yield Value(name, len(dead) / len(norms), 0, 0, values=dead)

@@ -1,0 +1,80 @@
+"""How evenly a matrix's rows fill space, by the volumes of random 4-simplices."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import terrain
+from terrain import Matrix, Statistic, Undefined, Value, metric
+
+FEWEST, MOST = 10, 1_000_000
+
+
+@metric(
+    "matrix",
+    cv=Statistic("std/mean of the volumes of 4-simplices on random rows: it follows row norms", headline=2),
+    cv_se=Statistic("The standard error of cv"),
+    cv_unit=Statistic("The same with rows at unit length: it follows the dimension"),
+    cv_unit_se=Statistic("The standard error of cv_unit"),
+    equivalent_dimension=Statistic("The dimension in which uniform points give this cv_unit", 0.2, True),
+)
+def pentachoron(w: Matrix, *, samples: int = 1000) -> Iterator[Value]:
+    """The paper's coefficient of variation of simplex volumes."""
+    if not FEWEST <= samples <= MOST:
+        raise terrain.TerrainError(f"pentachoron.samples has to be from {FEWEST} to {MOST:,}")
+    rows, width = w.shape
+    if rows < 6 or width < 4:
+        raise Undefined("simplices need six rows to differ, and four columns")
+    grams = vertex_grams(w, terrain.draw_simplices(rows, samples, w.random()))
+    norms = np.sqrt(np.einsum("sii->si", grams))
+    scales = norms[:, :, None] * norms[:, None, :]
+    directions = random_directions(width, samples)
+    # Few rows give few pairs of them, and no number of samples averages that out.
+    repeats = math.sqrt(1 + 10 * samples / math.comb(rows, 2))
+
+    cv, error = variation(grams)
+    chance, spread = variation(directions * scales)
+    yield Value("cv", cv, chance, spread * repeats)
+    yield Value("cv_se", error)
+
+    whole = norms.all(axis=1)
+    note = None if whole.all() else "without the simplices that have a row of zeros"
+    cv, error = variation(grams[whole] / scales[whole])
+    chance, spread = terrain.sphere_cv(width), variation(directions)[1] * repeats
+    yield Value("cv_unit", cv, chance, spread, note)
+    yield Value("cv_unit_se", error)
+    dimension = terrain.equivalent_dimension(cv)
+    note = "no dimension from 4 to a million gives this cv_unit" if math.isnan(dimension) else None
+    yield Value("equivalent_dimension", dimension, width, 2 * width * spread / chance, note)
+
+
+def vertex_grams(w: Matrix, picks: Any) -> Any:
+    """The 5×5 Gram matrix of each simplex."""
+    used, where = np.unique(picks, return_inverse=True)
+    points, where = w.take(used), w.backend.put(where.reshape(picks.shape))
+    step = max(1, w.backend.block // (5 * w.shape[1]))
+    batches = (w.double(points[where[start : start + step]]) for start in range(0, len(picks), step))
+    return w.backend.get(w.xp.concat([batch @ batch.mT for batch in batches]))
+
+
+def variation(grams: Any) -> tuple[float, float]:
+    """The coefficient of variation of the volumes, and its standard error by the delta method."""
+    if len(grams) < FEWEST or not (scale := np.einsum("sii->", grams) / len(grams)):
+        raise Undefined("too many rows are zeros")
+    volumes = terrain.simplex_volumes(grams / scale)
+    if volumes.mean() < 1e-12:
+        raise Undefined("the simplices are flat: the rows span fewer than four dimensions")
+    deviations = volumes / volumes.mean() - 1
+    cv = float(deviations.std())
+    influence = (deviations**2 - cv**2) / (2 * cv) - cv * deviations if cv else deviations
+    return cv, float(influence.std()) / math.sqrt(len(volumes))
+
+
+@terrain.once
+def random_directions(width: int, samples: int) -> Any:
+    """Gram matrices of five uniform unit vectors."""
+    roots = terrain.wishart_roots(np.random.default_rng([width, samples]), samples, 5, width)
+    roots /= np.linalg.norm(roots, axis=2, keepdims=True)
+    return roots @ roots.mT

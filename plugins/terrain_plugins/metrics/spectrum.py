@@ -1,0 +1,86 @@
+"""Singular values, and what they say about a matrix."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from terrain import Matrix, Statistic, Undefined, Value, effective_rank, gaussian_spectra, metric, once
+from terrain_plugins.metrics._tail import fit_tail
+
+RESOLVED_CONDITION = 3e5  # a float64 Gram matrix gives five digits of the condition number up to here
+
+
+@metric(
+    "matrix",
+    singular_values=Statistic("All singular values, descending"),
+    spectral_norm=Statistic("The largest singular value"),
+    frobenius_norm=Statistic("The root of the sum of squares"),
+    rank=Statistic("Singular values above the rounding noise of the stored type", relative=True),
+    stable_rank=Statistic("Σσ²/σmax²: low where one direction dominates", relative=True, headline=5),
+    effective_rank=Statistic("How many directions are in use, by entropy", relative=True, headline=9),
+    condition_number=Statistic("σmax/σmin", 1.0, relative=True),
+    rank_90=Statistic("Singular values that hold 90% of Σσ²", relative=True),
+    outliers=Statistic("Singular values above the Marchenko–Pastur edge", 1.0),
+    alpha=Statistic("Power-law exponent of the tail of σ²: lower is heavier", 0.1, relative=True, headline=8),
+    alpha_ks=Statistic("Kolmogorov–Smirnov distance of that fit"),
+    alpha_tail=Statistic("Singular values in that tail", 0.1, relative=True),
+)
+def spectrum(w: Matrix) -> Iterator[Value]:
+    """Singular values, ranks and the power-law tail."""
+    sigma = w.singular_values
+    yield Value("singular_values", values=sigma)
+    yield Value("spectral_norm", sigma[0])
+    yield Value("frobenius_norm", w.norm)
+    if not sigma[0]:
+        yield Value("rank", 0, min(*w.shape, w.factor_rank or w.size), 0)
+        raise Undefined("the matrix is all zeros")
+    chances = chance_levels(*sorted(w.shape), w.factor_rank)
+    for name, value in describe(sigma, max(w.shape), w.rank_threshold).items():
+        note = None
+        if value is None:
+            note = "too few distinct singular values" if "alpha" in name else "σmin is within rounding noise"
+        elif name == "condition_number" and value > RESOLVED_CONDITION:
+            note = "fewer than five digits are resolved"
+        yield Value(name, value, *chances.get(name, (None, None)), note=note)
+
+
+def describe(sigma: NDArray[np.float64], long_side: int, noise: float) -> dict[str, float | None]:
+    """The statistics that do not depend on scale. Singular values up to `noise` count as zeros."""
+    resolved = sigma[sigma > noise]
+    energy = np.cumsum((sigma / sigma[0]) ** 2)
+    edge = np.median(sigma) * edge_over_median(len(sigma) / long_side)
+    fit = fit_tail(resolved) if len(resolved) > 1 and sigma[0] - resolved[-1] > noise else (None,) * 3
+    return {
+        "rank": len(resolved),
+        "stable_rank": energy[-1],
+        "effective_rank": effective_rank(sigma),
+        "condition_number": sigma[0] / sigma[-1] if len(resolved) == len(sigma) else None,
+        "rank_90": int(np.searchsorted(energy, 0.9 * energy[-1] * (1 - 1e-12))) + 1,
+        "outliers": int(np.count_nonzero(resolved > edge)),
+        **dict(zip(("alpha", "alpha_ks", "alpha_tail"), fit, strict=True)),
+    }
+
+
+@cache
+def edge_over_median(ratio: float) -> float:
+    """The largest singular value of the Marchenko–Pastur law over its median."""
+    angles = np.linspace(0, math.pi, 4097)
+    squares = 1 + ratio - 2 * math.sqrt(ratio) * np.cos(angles)
+    middles = (angles[1:] + angles[:-1]) / 2
+    mass = np.cumsum(np.sin(middles) ** 2 / (1 + ratio - 2 * math.sqrt(ratio) * np.cos(middles)))
+    return (1 + math.sqrt(ratio)) / math.sqrt(np.interp(mass[-1] / 2, mass, squares[1:]))
+
+
+@once
+def chance_levels(short: int, long: int, rank: int | None) -> dict[str, tuple[float, float]]:
+    """Each statistic's centre and spread over Gaussian matrices: the median where draws are skewed."""
+    draws = [describe(sigma, long, 0.0) for sigma in gaussian_spectra((short, long), rank)]
+    levels = {}
+    for name in draws[0]:
+        if values := [value for draw in draws if (value := draw[name]) is not None]:
+            centre = np.median(values) if name.startswith(("alpha", "condition")) else np.mean(values)
+            levels[name] = float(centre), float(np.std(values, ddof=1))
+    return levels

@@ -1,0 +1,122 @@
+"""Where the arithmetic runs: NumPy on a CPU, torch on a GPU."""
+
+import ctypes
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from terrain.errors import TerrainError
+
+Array: TypeAlias = Any  # a NumPy array or a torch tensor
+Vector: TypeAlias = NDArray[np.float64]
+
+
+class Backend:
+    """NumPy. `xp` is the array API namespace; `block` is how many values to work on at a time."""
+
+    xp: Any = np
+    block = 2**17
+    device = "cpu"
+
+    def put(self, values: NDArray[Any]) -> Array:
+        return values
+
+    def get(self, values: Array) -> NDArray[Any]:
+        return values
+
+    def root(self, gram: Array) -> Array:
+        """F with F·Fᵀ = gram, for one matrix or a batch."""
+        if (factor := self._cholesky(gram)) is not None:
+            return factor
+        values, vectors = self.xp.linalg.eigh(gram)
+        return vectors * self.xp.sqrt(self.xp.clip(values, 0, None))[..., None, :]
+
+    def _cholesky(self, gram: Array) -> Array | None:
+        try:
+            return np.linalg.cholesky(gram)
+        except np.linalg.LinAlgError:
+            return None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """The setting for one task. A division by zero gives a null row, and needs no warning."""
+        with np.errstate(all="ignore"):
+            yield
+
+
+class TorchBackend(Backend):
+    block = 2**24
+
+    def __init__(self, device: str) -> None:
+        import array_api_compat.torch
+        import torch
+
+        self.xp, self.torch, self.device = array_api_compat.torch, torch, device
+
+    def put(self, values: NDArray[Any]) -> Array:
+        return self.torch.from_numpy(values).to(self.device)
+
+    def get(self, values: Array) -> NDArray[Any]:
+        return values.cpu().numpy()
+
+    def _cholesky(self, gram: Array) -> Array | None:
+        factor, failed = self.torch.linalg.cholesky_ex(gram)
+        return None if failed.any() else factor
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """A stream for each task, so that one's copies and small kernels overlap with another's."""
+        cuda: Any = self.torch.cuda
+        stream = nullcontext() if self.device == "cpu" else cuda.stream(cuda.Stream(self.device))
+        try:
+            with super().working(), stream:
+                yield
+        except self.torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from None
+
+
+@cache
+def backend(device: str) -> Backend:
+    """For one of `pick_devices`' answers."""
+    return Backend() if device == "cpu" else TorchBackend(device.removeprefix("torch-"))
+
+
+def namespace(array: Array) -> Any:
+    return np if isinstance(array, np.ndarray | np.generic) else backend("torch-cpu").xp
+
+
+def pick_devices(request: str = "auto") -> list[str]:
+    """Resolve `auto`, `cpu`, `cuda` (every GPU), `cuda:N`, or `torch-cpu` (the GPU's code, on the CPU)."""
+    if request in ("cpu", "torch-cpu"):
+        return [request]
+    if not re.fullmatch(r"auto|cuda(:\d+)?", request):
+        raise TerrainError(f"unknown device {request!r}. Choose auto, cpu, cuda or cuda:N")
+    gpus = [f"cuda:{index}" for index in range(_gpu_count())]
+    if request == "auto":
+        return gpus or ["cpu"]
+    if not gpus:
+        raise TerrainError(f"--device {request} needs a CUDA GPU, and torch finds none. Use --device cpu")
+    if request != "cuda" and request not in gpus:
+        raise TerrainError(f"there is no GPU {request}. Choose from: {', '.join(gpus)}")
+    return gpus if request == "cuda" else [request]
+
+
+def pick_device(request: str = "auto") -> str:
+    """One torch device for `auto`, `cpu` or `cuda[:N]`."""
+    return pick_devices(request)[0].removeprefix("torch-")
+
+
+def _gpu_count() -> int:
+    try:  # without a driver there is no need to spend a second on importing torch
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0

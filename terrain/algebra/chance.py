@@ -1,0 +1,77 @@
+"""What random matrices give."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from terrain.algebra.backend import Backend, Vector
+from terrain.algebra.spectra import singular_values
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def once(function: F) -> F:
+    """Cache a chance level by its arguments. Threads that ask at the same time wait for one computation."""
+    cached = lru_cache(maxsize=256)(function)
+    locks: dict[Any, threading.Lock] = defaultdict(threading.Lock)
+
+    @wraps(function)
+    def wrapper(*arguments: Any) -> Any:
+        with locks[arguments]:
+            return cached(*arguments)
+
+    return cast(F, wrapper)
+
+
+def _draws(side: int) -> int:
+    """Small matrices vary most, and cost least."""
+    return int(np.clip(4096 // side, 7, 63)) | 1
+
+
+def gaussian_spectra(shape: tuple[int, int], rank: int | None = None) -> Vector:
+    """Singular values of seeded Gaussian matrices, a row for each draw. With `rank`, of two factors' product."""
+    short, long = sorted(shape)
+    return _gaussian_spectra(short, long) if rank is None else _product_spectra(short, long, rank)
+
+
+@once
+def _gaussian_spectra(short: int, long: int) -> Vector:
+    """A Gaussian matrix reduces to a bidiagonal one of χ variables (Silverstein; Dumitriu and Edelman)."""
+    from scipy.linalg import eigvalsh_tridiagonal
+
+    rng = np.random.default_rng([short, long])
+    spectra = []
+    for _ in range(_draws(short)):
+        diagonal = rng.chisquare(long - np.arange(short))
+        below = rng.chisquare(np.arange(short - 1, 0, -1))
+        squares = eigvalsh_tridiagonal(
+            diagonal + np.r_[0, below], np.sqrt(diagonal[:-1] * below), lapack_driver="sterf"
+        )
+        spectra.append(np.sqrt(np.abs(squares[::-1])))
+    return np.array(spectra)
+
+
+@once
+def _product_spectra(short: int, long: int, rank: int) -> Vector:
+    rng = np.random.default_rng([short, long, rank])
+    pairs = ([wishart_roots(rng, 1, rank, n)[0] for n in (short, long)] for _ in range(_draws(rank)))
+    spectra = np.array([singular_values(a.T @ b) for a, b in pairs])
+    return np.pad(spectra, ((0, 0), (0, short - spectra.shape[1])))
+
+
+def wishart_roots(rng: np.random.Generator, count: int, rows: int, width: int) -> Vector:
+    """`count` matrices F such that F·Fᵀ is the Gram matrix of `rows` Gaussian rows of that width (Bartlett)."""
+    size = min(rows, width)
+    roots = np.tril(rng.standard_normal((count, rows, size)), -1)
+    steps = np.arange(size)
+    roots[:, steps, steps] = np.sqrt(rng.chisquare(width - steps, (count, size)))
+    return roots
+
+
+def gram_root(gram: Vector) -> Vector:
+    """F with F·Fᵀ = gram, for NumPy matrices or batches of them, singular ones too."""
+    return Backend().root(gram)

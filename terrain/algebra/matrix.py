@@ -1,0 +1,200 @@
+"""A weight as a metric sees it: a matrix whose costly properties are computed once."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from terrain.algebra.backend import Array, Backend, Vector
+from terrain.algebra.spectra import RESOLUTION, gram_spectrum
+from terrain.files import digest
+from terrain.model.sites import Address, Weight
+
+Side = Literal["rows", "columns", "channels"]
+
+STREAMED = 2**23  # a tall matrix with more values than this is read in blocks, and never held whole
+PRODUCT_BLOCK = 2**21  # values in a float64 block that is multiplied
+
+
+class Matrix:
+    """`[out, in]`, with a row for each neuron. A convolution is `[out, in·kernel]`; a vector is one row.
+
+    Arrays of the matrix's own size are on the device, and are used through `xp`. Spectra and norms are NumPy.
+    """
+
+    factor_rank: int | None = None  # for a LoRA, its rank
+
+    def __init__(self, weight: Weight, address: Address, backend: Backend, seed: int = 0) -> None:
+        self.weight, self.address, self.backend, self.seed = weight, address, backend, seed
+        self.xp = backend.xp
+        self.is_vector = not weight.is_matrix
+        rows = 1 if self.is_vector else weight.shape[0]
+        self.shape = (rows, weight.size // rows)
+        self.size = weight.size
+        self.kernel = math.prod(weight.shape[2:])
+        self._grams: dict[Side, Array] = {}
+
+    def random(self, purpose: str = "") -> np.random.Generator:
+        """Seeded by the run and the address, so that no order, worker or device changes what it draws."""
+        return np.random.default_rng(int(digest(self.seed, self.address[1:], purpose), 16))
+
+    # Values
+
+    @cached_property
+    def _whole(self) -> Array:
+        return self.backend.put(self.weight.read().reshape(self.shape))
+
+    @cached_property
+    def _streamed(self) -> bool:
+        return self.size > STREAMED and self.shape[0] > 4 * self.shape[1] and self.weight.row_span is not None
+
+    def row_block(self, rows: slice) -> Array:
+        """A range of rows, in float32 unless more precision is stored."""
+        if self._streamed:
+            return self.backend.put(self.weight.read(rows).reshape(-1, self.shape[1]))
+        return self._whole[rows]
+
+    def row_ranges(self, values: int | None = None) -> Iterator[slice]:
+        step = max(1, max(values or 0, self.backend.block) // self.shape[1])
+        return (slice(start, start + step) for start in range(0, self.shape[0], step))
+
+    def blocks(self) -> Iterator[Array]:
+        """All rows, a cache-sized block at a time: the way to visit every value of any matrix."""
+        return map(self.row_block, self.row_ranges())
+
+    def double(self, values: Array) -> Array:
+        return self.xp.asarray(values, dtype=self.xp.float64)
+
+    @property
+    def array(self) -> Array:
+        """The whole matrix in float64."""
+        return self.double(self.row_block(slice(None)))
+
+    def take(self, rows: NDArray[np.integer[Any]]) -> Array:
+        """The rows with these indices, which are sorted."""
+        if not self._streamed:
+            return self._whole[self.backend.put(rows)]
+        wanted = ((r, rows[(r.start <= rows) & (rows < r.stop)] - r.start) for r in self.row_ranges())
+        return self.xp.concat(
+            [self.row_block(r)[self.backend.put(index)] for r, index in wanted if len(index)]
+        )
+
+    # Norms
+
+    @cached_property
+    def max_abs(self) -> float:
+        """NaN or infinite if any value is."""
+        ends = [end for block in self.blocks() for end in (self.xp.max(block), -self.xp.min(block))]
+        return abs(float(self.xp.max(self.xp.stack(ends))))
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.max_abs)
+
+    @cached_property
+    def _squared_norms(self) -> tuple[Vector, Vector]:
+        rows, columns = [], 0
+        for block in map(self.double, self.blocks()):
+            squares = block * block
+            rows.append(self.xp.sum(squares, axis=1))
+            columns += self.xp.sum(squares, axis=0)
+        return self.backend.get(self.xp.concat(rows)), self.backend.get(columns)
+
+    @property
+    def row_norms(self) -> Vector:
+        return np.sqrt(self._squared_norms[0])
+
+    @property
+    def column_norms(self) -> Vector:
+        """For a convolution, one for each input channel."""
+        return np.sqrt(self._squared_norms[1].reshape(-1, self.kernel).sum(axis=1))
+
+    @cached_property
+    def norm(self) -> float:
+        """The Frobenius norm."""
+        if gram := [*self._grams.values()]:
+            return math.sqrt(float(self.xp.linalg.trace(gram[0])))
+        return math.sqrt(self._squared_norms[0].sum())
+
+    @property
+    def rms(self) -> float:
+        return self.norm / math.sqrt(self.size)
+
+    def inner(self, other: "Matrix") -> float:
+        """The sum of the elementwise product with a matrix of the same shape."""
+        pairs = ((self.row_block(rows), other.row_block(rows)) for rows in self.row_ranges())
+        return float(sum(self.double(a).reshape(-1) @ self.double(b).reshape(-1) for a, b in pairs))
+
+    # Spectra
+
+    @property
+    def residual_side(self) -> Side:
+        """The side that faces the residual stream; for a convolution, its input channels."""
+        if self.kernel > 1:
+            return "channels"
+        return "rows" if self.address.role in ("o", "down") else "columns"
+
+    def side_length(self, side: Side) -> int:
+        return {"rows": self.shape[0], "columns": self.shape[1], "channels": self.shape[1] // self.kernel}[
+            side
+        ]
+
+    def gram(self, side: Side) -> Array:
+        """In float64: W·Wᵀ for `rows`, WᵀW for `columns`, and that summed over the kernel for `channels`."""
+        if side not in self._grams:
+            products = (block.mT @ block for block in self._gram_blocks(side))
+            total = next(products)
+            for product in products:
+                total += product
+            self._grams[side] = total
+        return self._grams[side]
+
+    def _gram_blocks(self, side: Side) -> Iterator[Array]:
+        width = self.side_length(side)
+        values = max(PRODUCT_BLOCK, min(width, 2048) * width, self.backend.block)
+        if side == "rows":
+            whole, step = self.row_block(slice(None)), max(1, values // width)
+            return (self.double(whole[:, at : at + step]).mT for at in range(0, self.shape[1], step))
+        blocks = map(self.row_block, self.row_ranges(values))
+        if side == "channels":
+            blocks = (block.reshape(-1, width, self.kernel).mT.reshape(-1, width) for block in blocks)
+        return map(self.double, blocks)
+
+    def gram_inner(self, other: "Matrix", side: Side) -> float:
+        """The sum of the elementwise product of the two Gram matrices."""
+        return float(self.gram(side).reshape(-1) @ other.gram(side).reshape(-1))
+
+    @cached_property
+    def singular_values(self) -> Vector:
+        """All min(out, in) of them, descending."""
+        rows, columns = self.shape
+        by_rows = self.residual_side == "rows" if rows == columns else rows < columns
+        return self.backend.get(gram_spectrum(self.gram("rows" if by_rows else "columns")))
+
+    @property
+    def noise(self) -> float:
+        """The size of a stored value's rounding error."""
+        return (self.weight.stored.roundoff or 0.0) * self.rms
+
+    @property
+    def rank_threshold(self) -> float:
+        """Rounding alone can make singular values up to this size."""
+        rounding = self.noise * sum(map(math.sqrt, self.shape))
+        return max(rounding, RESOLUTION * float(self.singular_values[0]))
+
+    @property
+    def rank(self) -> int:
+        return int(np.count_nonzero(self.singular_values > self.rank_threshold))
+
+    def narrow_blocks(self, step: int) -> Iterator[Array]:
+        """`step` rows at a time, in float64, of an F with F·Fᵀ = W·Wᵀ that is no wider than it is tall."""
+        for start in range(0, self.shape[0], step):
+            rows = slice(start, start + step)
+            yield self.double(self.row_block(rows)) if self._narrow is None else self._narrow[rows]
+
+    @cached_property
+    def _narrow(self) -> Array | None:
+        return self.backend.root(self.gram("rows")) if self.shape[0] < self.shape[1] else None

@@ -1,0 +1,72 @@
+"""Volumes of 4-simplices on random rows, and how much they vary. Torch tensors keep their gradients."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from terrain.algebra.backend import Array, namespace
+
+VERTICES = 5
+_WIDEST = 1e6
+
+
+def draw_simplices(rows: int, samples: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """`[samples, 5]` row indices, distinct within each sample."""
+    if rows < VERTICES:
+        raise ValueError(f"a pentachoron needs {VERTICES} points, and there are {rows}")
+    picks = rng.integers(rows - np.arange(VERTICES), size=(samples, VERTICES))
+    for later in range(VERTICES - 1, 0, -1):  # a pick counts only the rows that the one before it left
+        picks[:, later:] += picks[:, later:] >= picks[:, later - 1 : later]
+    return picks
+
+
+def simplex_volumes(grams: Array) -> Array:
+    """Volumes from the `[..., 5, 5]` Gram matrices of the vertices: V² = det(E·Eᵀ)/4!² for the edges E."""
+    xp = namespace(grams)
+    edges = grams[..., 1:, 1:] - grams[..., 1:, :1] - grams[..., :1, 1:] + grams[..., :1, :1]
+    squared: Any = xp.linalg.det(edges) / math.factorial(4) ** 2
+    solid = squared > 0  # the root has no gradient at a flat simplex
+    return xp.where(solid, xp.sqrt(xp.where(solid, squared, 1.0)), 0.0)
+
+
+def pentachoron_volumes(points: Array, samples: int = 1000, seed: int = 0) -> Array:
+    """Float64 volumes of `samples` simplices, each on five distinct rows of `points`."""
+    xp = namespace(points)
+    picks = draw_simplices(points.shape[0], samples, np.random.default_rng(seed))
+    vertices = xp.astype(points[xp.asarray(picks, device=points.device)], xp.float64)
+    return simplex_volumes(vertices @ vertices.mT)
+
+
+def pentachoron_cv(points: Array, samples: int = 1000, seed: int = 0) -> Array:
+    """The standard deviation of `pentachoron_volumes` over their mean."""
+    volumes = pentachoron_volumes(points, samples, seed)
+    xp = namespace(volumes)
+    return xp.std(volumes) / xp.mean(volumes)
+
+
+def sphere_cv(dimension: float) -> float:
+    """The CV for uniform points on the unit sphere in at least 4 dimensions, from Miles's moments of volume."""
+
+    def log_moment(order: int) -> float:
+        half, k = dimension / 2, order / 2
+        rises = sum(math.lgamma(half - j / 2 + k) - math.lgamma(half - j / 2) for j in range(4))
+        radial = VERTICES * (math.lgamma(half) - math.lgamma(half + k))
+        joint = VERTICES * half - 4
+        return rises + radial + math.lgamma(joint + VERTICES * k) - math.lgamma(joint + 4 * k)
+
+    if dimension > 1e4:  # the sums above cancel, and their limit is closer
+        return sphere_cv(1e4) * math.sqrt(1e4 / dimension)
+    return math.sqrt(math.expm1(log_moment(2) - 2 * log_moment(1)))
+
+
+def equivalent_dimension(cv: float) -> float:
+    """The dimension at which `sphere_cv` is `cv`; NaN if none from 4 to a million gives it."""
+    low, high = 4.0, _WIDEST
+    if not sphere_cv(high) <= cv <= sphere_cv(low):
+        return math.nan
+    while high / low > 1 + 1e-7:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if sphere_cv(middle) > cv else (low, middle)
+    return low

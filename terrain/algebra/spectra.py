@@ -1,0 +1,29 @@
+"""Singular values from Gram matrices, and what is read from them."""
+
+from typing import Any
+
+import numpy as np
+
+from terrain.algebra.backend import Array, namespace
+
+# A float64 Gram matrix resolves singular values down to about 1e-8 of the largest.
+RESOLUTION = 1e-7
+
+
+def gram_spectrum(gram: Array, resolution: float = RESOLUTION) -> Array:
+    """Singular values, descending, of the matrix or batch with this Gram matrix. Rounding noise becomes 0."""
+    xp = namespace(gram)
+    squares = xp.flip(xp.linalg.eigvalsh(gram), axis=-1)
+    return xp.sqrt(xp.where(squares > resolution**2 * squares[..., :1], squares, 0.0))
+
+
+def singular_values(matrices: Array, resolution: float = RESOLUTION) -> Array:
+    """Through the Gram matrix of the shorter side, which is several times faster than an SVD."""
+    tall = matrices if matrices.shape[-2] >= matrices.shape[-1] else matrices.mT
+    return gram_spectrum(tall.mT @ tall, resolution)
+
+
+def effective_rank(sigma: Any) -> Any:
+    """exp of the entropy of σ/Σσ, along the last axis. NaN where all of σ is zero."""
+    share = sigma / sigma.sum(axis=-1, keepdims=True)
+    return np.exp(-(share * np.log(np.where(share > 0, share, 1))).sum(axis=-1))
