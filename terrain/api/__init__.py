@@ -1,0 +1,1 @@
+"""The verbs that the commands and Python programs share."""

@@ -1,0 +1,58 @@
+"""The `terrain` command. Nothing heavy is imported until a subcommand runs."""
+
+import os
+import sys
+
+import click
+
+from terrain import registry
+from terrain.cli import commands
+from terrain.cli.errors import explained
+from terrain.version import __version__
+
+
+class _Commands(click.Group):
+    """terrain's own commands, and those that plugins add through `terrain.commands`."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        added = registry.plugins(click.Command).working
+        return [*self.commands, *(name for name in added if name not in self.commands)]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.commands and cmd_name in registry.claims("command"):
+            return registry.plugins(click.Command)[cmd_name].value
+        return self.commands.get(cmd_name)
+
+    def invoke(self, ctx: click.Context) -> None:
+        with explained() as failed:
+            super().invoke(ctx)
+        if failed:
+            ctx.exit(1)
+
+
+@click.group(
+    "terrain",
+    cls=_Commands,
+    commands=[commands.profile, commands.compare, commands.inspect, commands.list_plugins],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__)
+def cli() -> None:
+    """Profile and compare the weight geometry of neural networks, with every number beside chance."""
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        status = cli.main(standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = error.exit_code
+    except click.ClickException as error:
+        click.echo(f"error: {error.format_message()}", err=True)
+        status = error.exit_code
+    except click.Abort:
+        click.echo("interrupted; the same command goes on from here", err=True)
+        sys.stdout.flush()
+        os._exit(130)  # without waiting for the threads that are inside LAPACK
+    sys.exit(status)

@@ -1,0 +1,110 @@
+"""profile, compare, inspect and list."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import terrain
+from terrain.cli import options
+from terrain.cli.errors import complain, explained
+from terrain.errors import TerrainError
+
+if TYPE_CHECKING:
+    from terrain.results.result import Result
+
+PLUGIN_FAILED = 3
+
+
+@click.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@options.measuring
+def profile(models: tuple[str, ...], as_json: bool, show: str | None, **rest: Any) -> None:
+    """Measure models, and write profiles/<name>.parquet.
+
+    A MODEL is a preset (see `terrain list`), a Hub id, a folder or a file.
+    """
+    from terrain.api.options import Options
+    from terrain.cli.summary_view import print_summary
+    from terrain.measure import PROFILE_SCOPES
+    from terrain.results.store import names_a_file
+
+    if len(models) > 1 and names_a_file(rest["out"]):
+        raise TerrainError("several profiles do not fit in one file; give --out a folder")
+    Options(**rest).choose_metrics(PROFILE_SCOPES, "profile")  # a bad option is reported once
+    results = []
+    for model in models:
+        with explained():
+            result = terrain.profile(model, **rest)
+            if not as_json:
+                print_summary(result, show)
+            results.append(result)
+    if as_json and results:
+        summaries = [terrain.summary(result) for result in results]
+        _print_json(summaries[0] if len(models) == 1 else summaries)
+    _finish(results, 1 if len(results) < len(models) else 0)
+
+
+@click.command()
+@click.argument("models", metavar="A B [C...]", nargs=-1, required=True)
+@click.option("--stacks", metavar="A:B", multiple=True, help="Pair stacks whose names differ.")
+@options.measuring
+def compare(models: tuple[str, ...], as_json: bool, show: str | None, **rest: Any) -> None:
+    """Compare every two models, and write profiles/<a>--<b>.parquet.
+
+    Weights are paired by kind, role and depth, whatever their names.
+    """
+    from terrain.cli.summary_view import print_summary
+
+    results = terrain.compare_all(models, **rest)
+    if as_json:
+        summaries = [terrain.summary(result) for result in results]
+        _print_json(summaries[0] if len(results) == 1 else summaries)
+    else:
+        for result in results:
+            print_summary(result, show)
+    _finish(results)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--all", "everything", is_flag=True, help="List every weight, and not one line for each role.")
+@options.as_json
+@options.source
+def inspect(model: str, everything: bool, as_json: bool, **rest: Any) -> None:
+    """Show a model's sites, heads and skipped tensors, from its headers."""
+    from terrain.cli.layout_view import layout_data, print_layout
+
+    found = terrain.inspect(model, **rest)
+    if as_json:
+        _print_json(layout_data(found))
+    else:
+        print_layout(found, everything)
+    for name, cause in found.layout.failures.items():
+        complain(f"the adapter {name} failed: {cause}")
+    if found.layout.failures:
+        click.get_current_context().exit(PLUGIN_FAILED)
+
+
+@click.command("list")
+@options.as_json
+def list_plugins(as_json: bool) -> None:
+    """List presets and plugins, and where each came from."""
+    from terrain.cli.plugins_view import plugins_data, print_plugins
+
+    if as_json:
+        _print_json(plugins_data())
+    else:
+        print_plugins(plugins_data())
+
+
+def _print_json(data: object) -> None:
+    click.echo(json.dumps(data, indent=1))
+
+
+def _finish(results: Sequence["Result"], status: int = 0) -> None:
+    for result in results:
+        for plugin, cause in result.failures.items():
+            complain(f"{result.name}: the {plugin} failed, and the other results are kept: {cause}")
+    click.get_current_context().exit(status or (PLUGIN_FAILED if any(r.failures for r in results) else 0))

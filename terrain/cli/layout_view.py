@@ -1,0 +1,75 @@
+"""What `terrain inspect` shows."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from terrain.cli.screen import console, model_line, table, text
+from terrain.model.loading import Model
+
+
+def layout_data(model: Model) -> dict[str, Any]:
+    weights = [
+        {
+            **address._asdict(),
+            "tensor": weight.key,
+            "shape": weight.shape,
+            "dtype": weight.stored.dtype,
+            "heads": site.heads,
+            "kv_heads": site.kv_heads,
+        }
+        for site in model.layout.sites
+        for address, weight in site.items()
+    ]
+    return {**model.record(), "weights": weights}
+
+
+def print_layout(model: Model, everything: bool) -> None:
+    screen = console()
+    screen.print(model_line(model.record()))
+    groups = defaultdict(list)
+    weights = layout_data(model)["weights"]
+    for index, weight in enumerate(weights):
+        if everything or len(weight["shape"]) > 1:
+            stack = " ".join(filter(None, [weight["component"], weight["stack"]]))
+            groups[stack, weight["kind"], weight["role"], index if everything else 0].append(weight)
+    rows = [
+        [stack, kind, role, *_describe(group), *([group[0]["tensor"]] if everything else [])]
+        for (stack, kind, role, _), group in groups.items()
+    ]
+    header = [
+        "stack",
+        "kind",
+        "role",
+        "count",
+        "layers",
+        "shape",
+        "heads",
+        *(["tensor"] if everything else []),
+    ]
+    screen.print(table(header, sorted(rows, key=lambda row: [key[0] for key in groups].index(row[0]))))
+    if vectors := len(weights) - sum(map(len, groups.values())):
+        screen.print(text(f"{vectors} vectors, such as biases and norm gains; --all lists them"))
+    for alias, key in model.layout.tied.items():
+        screen.print(text(f"tied: {alias} is {key}"))
+    reasons = Counter(reason.partition(",")[0] for reason in model.layout.skipped.values())
+    for key, reason in model.layout.skipped.items():
+        if others := 1 if everything else reasons.pop(reason.partition(",")[0], 0):
+            screen.print(text(f"skipped: {key}{f' and {others - 1} more' if others > 1 else ''}: {reason}"))
+
+
+def _describe(group: list[dict[str, Any]]) -> list[str]:
+    layers = sorted({weight["layer"] for weight in group} - {None})
+    shapes = list(dict.fromkeys("×".join(map(str, weight["shape"])) for weight in group))
+    heads = dict.fromkeys(map(_heads, group)) if group[0]["kind"].endswith("attention") else {}
+    return [
+        str(len(group)),
+        "–".join(map(str, dict.fromkeys(layers[:1] + layers[-1:]))),
+        ", ".join(shapes[:2]) + (", …" if shapes[2:] else ""),
+        ", ".join(heads),
+    ]
+
+
+def _heads(weight: dict[str, Any]) -> str:
+    if not weight["heads"]:
+        return "unknown"
+    return str(weight["kv_heads"] if weight["role"] in "kv" else weight["heads"])

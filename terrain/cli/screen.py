@@ -1,0 +1,81 @@
+"""Drawing on a terminal. All text goes through `plain`, and none is read as markup."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from terrain.terminal import plain
+
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def console() -> Console:
+    """As wide as the terminal; a file or pipe gets 120 columns."""
+    screen = Console(highlight=False, markup=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = max(screen.width, 120)
+    return screen
+
+
+def text(content: object, style: str = "") -> Text:
+    return content if isinstance(content, Text) else Text(plain(content), style)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="bold", show_header=any(header))
+    for title in header:
+        grid.add_column(text(title), overflow="fold")
+    for row in rows:
+        grid.add_row(*map(text, row))
+    return grid
+
+
+def number(value: float | None) -> str:
+    """Three decimals for cosines and shares, three digits for the rest."""
+    if value is None:
+        return "–"
+    size = abs(value)
+    if size >= 1e5:
+        return f"{value:.1e}"
+    return f"{value:z.{0 if size >= 100 else 1 if size >= 10 else 2 if size >= 2 else 3}f}"
+
+
+def count(amount: int) -> str:
+    return (
+        f"{amount / 1e9:.2f}B"
+        if amount >= 1e9
+        else f"{amount / 1e6:.1f}M"
+        if amount >= 1e6
+        else f"{amount:,}"
+    )
+
+
+def sparkline(values: Sequence[float], least_range: float, width: int = 6) -> str:
+    """First layer to last. A range under `least_range` is drawn that much flatter, so noise is no trend."""
+    if len(values) < 2:
+        return ""
+    bins = min(width, len(values))
+    means = [fmean(values[i * len(values) // bins : (i + 1) * len(values) // bins]) for i in range(bins)]
+    low, span = min(means), max(max(means) - min(means), least_range) or 1
+    return "".join(_BARS[round((mean - low) / span * (len(_BARS) - 1))] for mean in means)
+
+
+def model_line(model: dict[str, object]) -> Text:
+    """A model's name, and what was read."""
+    files, adapters, parameters = model["files"], model["adapters"], model["parameters"]
+    assert isinstance(files, list) and isinstance(adapters, dict) and isinstance(parameters, int)
+    facts = [f"{count(parameters)} parameters" + (" in a low-rank update" if model["update"] else "")]
+    facts += [f"adapter {', '.join(adapters)}"] if adapters else []
+    facts += [files[0] + (f" and {len(files) - 1} more" if files[1:] else "")] if files else []
+    facts += [f"{len(v)} {k}" for k in ("tied", "skipped") if isinstance(v := model[k], dict) and v]
+    line = text(model["name"], "bold") + text("  " + " · ".join(facts), "not bold")
+    if not adapters:
+        line.append(
+            "\nNo adapter matched, so each weight is a plain matrix, without roles or heads. "
+            "To write one: terrain plugin new NAME --from MODEL",
+            "not bold yellow",
+        )
+    return line

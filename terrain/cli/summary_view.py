@@ -1,0 +1,158 @@
+"""A result on one screen."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from terrain.cli.screen import console, model_line, number, sparkline, table, text
+from terrain.errors import unknown
+from terrain.measure import Statistic
+from terrain.model.sites import KINDS
+from terrain.results.result import Result, Row
+from terrain.results.summary import beside_chance, furthest, grouped, headlines, measured
+
+Key = tuple[str, str]
+Label = tuple[str, str]  # a stack, and what in it
+
+_MOST_ROWS = 18
+_CELL = 23
+_SHORT = {"cross_attention": "cross", "attention": "attn"}
+
+
+def print_summary(result: Result, show: str | None = None) -> None:
+    screen = console()
+    for part in _parts(result, show, screen.width):
+        screen.print(part)
+
+
+def _parts(result: Result, show: str | None, width: int) -> Iterator[RenderableType]:
+    yield from map(model_line, result.metadata["models"])
+    yield from _pairing(result)
+    keys = _named(result, show) if show else headlines(result)
+    yield text(
+        "\nMean / chance, ↑↓ where most are beyond chance, and the trend from first layer to last", "dim"
+    )
+    columns = max(1, (width - 20) // _CELL)
+    scope = {key: result.metadata["metrics"][key[0]]["on"] for key in keys}
+    tabled = [key for key in keys if show or (scope[key] != "attention" and scope[key] != "tensor")]
+    per_block = [key for key in keys if not show and scope[key] == "attention"]
+    if tabled:
+        yield _table(result, tabled if show else tabled[:columns], _role_label, bool(show))
+    if per_block:
+        yield _table(result, per_block[:columns], _kind_label, False)
+    yield from _standing_out(result, keys)
+    if result.path:
+        yield text(f"{'Reused' if result.reused else 'Wrote'} {result.path}", "dim")
+
+
+def _named(result: Result, show: str) -> list[Key]:
+    names = {name: key for key in result.statistics for name in (".".join(key), key[1])}
+    for name in set(show.split(",")) - names.keys():
+        raise unknown("statistic", name, names)
+    return [names[name] for name in show.split(",")]
+
+
+def _pairing(result: Result) -> Iterator[Text]:
+    for stack, method in result.metadata.get("layers_by", {}).items():
+        if method != "position":
+            layers = " ".join(map(str, result.metadata["layer_map"][stack]))
+            yield text(
+                f"Layers of {stack or 'the model'}, paired by {method}, meet the second model's {layers}"
+            )
+    for model, unpaired in zip(result.metadata["models"], result.metadata.get("unpaired", ()), strict=False):
+        if unpaired:
+            roles = Counter(" ".join(w for w in address.split() if not w.isdigit()) for address in unpaired)
+            listed = ", ".join(role + (f" ×{n}" if n > 1 else "") for role, n in roles.most_common(3))
+            more = f" and {len(roles) - 3} more (see --json)" if len(roles) > 3 else ""
+            yield text(f"Not paired, {len(unpaired)} of {model['name']}: {listed}{more}", "dim")
+
+
+def _stack(row: Row) -> str:
+    return " ".join(filter(None, [row.component, row.stack]))
+
+
+def _kind_label(row: Row) -> Label:
+    return _stack(row), _SHORT.get(row.kind, row.kind)
+
+
+def _role_label(row: Row) -> Label:
+    stack, kind = _kind_label(row)
+    return stack, row.role if row.kind == "other" else f"{kind} {row.role}"
+
+
+def _table(
+    result: Result, keys: Sequence[Key], label: Callable[[Row], Label], everything: bool
+) -> RenderableType:
+    """By stack and role; where that would overflow the screen, the stacks or the roles are merged."""
+    rows = {
+        key: [r for r in measured(result, *key) if everything or len(result.shape(r)) > 1] for key in keys
+    }
+    every = sorted((row for key in keys for row in rows[key]), key=lambda row: KINDS.index(row.kind))
+    if not everything:
+        layered = [row for row in every if row.layer is not None and row.kind != "embedding"]
+        every = [row for row in layered if row.kind != "other"] or layered or every
+        if len(set(map(label, every))) > _MOST_ROWS:
+            label = _kind_label
+    shown = {row.position for row in every}
+    stacks = list(dict.fromkeys(_stack(row) for row in sorted(every, key=lambda row: row.position)))
+    labels = sorted(dict.fromkeys(map(label, every)), key=lambda item: stacks.index(item[0]))
+    groups = {key: grouped((row for row in rows[key] if row.position in shown), label) for key in keys}
+    if result.is_comparison:  # the totals answer the question, so they come first
+        kinds = {
+            key: grouped((r for r in rows[key] if r.position in shown), lambda r: ("all", r.kind))
+            for key in keys
+        }
+        groups = {key: {**groups[key], **kinds[key]} for key in keys}
+        labels = [*dict.fromkeys(("all", row.kind) for row in every), *labels]
+    hidden = [] if everything else labels[_MOST_ROWS + 4 :]
+    lines = []
+    for index, (stack, what) in enumerate(labels[: len(labels) - len(hidden)]):
+        cells = [_cell(groups[key].get((stack, what), []), result.statistics[key]) for key in keys]
+        lines.append(["" if index and labels[index - 1][0] == stack else stack, what, *cells])
+    if hidden:
+        lines.append(["", f"{len(hidden)} more: --show", *[""] * len(keys)])
+    return table(["", "", *(_title(result, key) for key in keys)], lines)
+
+
+def _title(result: Result, key: Key) -> str:
+    """The metric is named too, where it fits and the statistic alone would say little."""
+    return " ".join(key) if len(" ".join(key)) < _CELL - 2 else key[1]
+
+
+def _cell(rows: Sequence[Row], statistic: Statistic) -> Text:
+    if not rows:
+        return text("")
+    group = beside_chance(rows)
+    lean = "↑" if 2 * group["above"] > len(rows) else "↓" if 2 * group["below"] > len(rows) else " "
+    least = 4 * statistic.least_effect * (abs(group["value"]) if statistic.relative else 1)
+    return Text.assemble(
+        (f"{number(group['value']):>6}", "" if lean == " " else "bold"),
+        (f" / {number(group['chance']):<5}", "dim"),
+        lean,
+        (f" {sparkline(group['by_layer'], least)}", "cyan"),
+    )
+
+
+def _standing_out(result: Result, keys: Sequence[Key]) -> Iterator[RenderableType]:
+    lines: list[list[Any]] = []
+    level = []
+    for key in keys:
+        rows = measured(result, *key)
+        group = beside_chance(rows)
+        if extreme := furthest(rows, result.statistics[key]):
+            counts = " ".join(
+                f"{group[side]}{sign}" for side, sign in (("above", "↑"), ("below", "↓")) if group[side]
+            )
+            place = f"{extreme.address}" + ("" if extreme.head is None else f" head {extreme.head}")
+            against = f"{number(extreme.value)} / {number(extreme.chance)}"
+            lines.append([_title(result, key), f"{counts} of {group['count']}", f"{against} at {place}"])
+        elif group["chance"] is not None:
+            level.append(_title(result, key))
+    if lines:
+        yield text("")
+        yield table(["What stands out", "beyond chance", "furthest"], lines)
+    if level:
+        yield text(f"At chance throughout: {', '.join(level)}")

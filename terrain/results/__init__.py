@@ -1,0 +1,1 @@
+"""From rows to Parquet files, and to what they say."""

@@ -1,0 +1,111 @@
+"""A finished profile or comparison."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+
+from terrain.measure import Statistic
+from terrain.model.sites import Address
+from terrain.results import table as tables
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Row(NamedTuple):
+    """One row of the table, less the columns that are the same in all. `position` is its index."""
+
+    position: int
+    tensor: str
+    component: str | None
+    stack: str | None
+    kind: str
+    layer: int | None
+    role: str
+    expert: int | None
+    head: int | None
+    value: float | None
+    chance: float | None
+    chance_sd: float | None
+    beyond: int | None
+    note: str | None
+    other_tensor: str | None
+    other_layer: int | None
+
+    @property
+    def address(self) -> Address:
+        return Address(self.component, self.stack, self.kind, self.layer, self.role, self.expert)
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """`table` is the Arrow table; `path` is None if it was not stored."""
+
+    table: pa.Table
+    path: Path | None = None
+    reused: bool = False
+
+    def frame(self) -> "pandas.DataFrame":
+        """The rows as a pandas frame. Integer columns stay integers, though they have nulls."""
+        import pandas
+
+        return self.table.to_pandas(
+            types_mapper={pa.int32(): pandas.Int32Dtype(), pa.int8(): pandas.Int8Dtype()}.get
+        )
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        return tables.metadata_of(self.table.schema)
+
+    @property
+    def name(self) -> str:
+        return " vs ".join(model["name"] for model in self.metadata.get("models", ())[:2])
+
+    @property
+    def is_comparison(self) -> bool:
+        return self.metadata.get("command") == "compare"
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The plugins that failed, and how. The other plugins' rows are all there."""
+        return self.metadata.get("failures", {})
+
+    @cached_property
+    def statistics(self) -> dict[tuple[str, str], Statistic]:
+        """By metric and name, as declared when the result was made: reading it needs no plugin."""
+        declared = self.metadata.get("metrics", {}).items()
+        return {(m, name): Statistic(**s) for m, about in declared for name, s in about["statistics"].items()}
+
+    def rows(self, metric: str, statistic: str) -> list[Row]:
+        """The rows of one statistic, without the cost of importing pandas."""
+        return self._rows.get((metric, statistic), [])
+
+    def values(self, row: Row) -> list[float]:
+        """A row's `values` column."""
+        return self.table["values"][row.position].as_py() or []
+
+    def shape(self, row: Row) -> list[int]:
+        return self.table["shape"][row.position].as_py()
+
+    @cached_property
+    def _rows(self) -> dict[tuple[str, str], list[Row]]:
+        columns = (self.table[name].to_pylist() for name in ("metric", "statistic", *Row._fields[1:]))
+        rows = defaultdict(list)
+        for position, (metric, statistic, *cells) in enumerate(zip(*columns, strict=True)):
+            rows[metric, statistic].append(Row(position, *cells))
+        return rows
+
+    def __repr__(self) -> str:
+        return f"<Result {self.name}: {self.table.num_rows:,} rows" + (
+            f" in {self.path}>" if self.path else ">"
+        )
+
+
+def read(path: str | os.PathLike[str]) -> Result:
+    """Open a stored result."""
+    return Result(tables.load(Path(path)), Path(path))

@@ -1,0 +1,108 @@
+"""What a result says, as plain data: each statistic beside chance, by stack and role."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from statistics import fmean
+from typing import Any, TypeVar
+
+from terrain.measure import Statistic
+from terrain.results.result import Result, Row
+
+K = TypeVar("K", bound=Hashable)
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def measured(result: Result, metric: str, statistic: str) -> list[Row]:
+    """The rows that have a value; where there are both, those of whole blocks and not those of heads."""
+    rows = [row for row in result.rows(metric, statistic) if row.value is not None]
+    return [row for row in rows if row.head is None] or rows
+
+
+def mean_of(rows: Iterable[Row], column: str) -> float | None:
+    cells = [cell for row in rows if (cell := getattr(row, column)) is not None]
+    return fmean(cells) if cells else None
+
+
+def beside_chance(rows: Sequence[Row]) -> dict[str, Any]:
+    """Chance varies with shape, so a mean never stands without the mean of chance over the same rows."""
+    compared = [row for row in rows if row.chance is not None] or rows
+    value, chance = mean_of(compared, "value"), mean_of(compared, "chance")
+    layers = grouped((row for row in compared if row.layer is not None), lambda row: row.layer or 0)
+    return {
+        "count": len(compared),
+        "value": value,
+        "chance": chance,
+        "gap": None if value is None or chance is None else value - chance,
+        "above": sum(row.beyond == 1 for row in rows),
+        "below": sum(row.beyond == -1 for row in rows),
+        "layers": sorted(layers),
+        "by_layer": [mean_of(layers[layer], "value") for layer in sorted(layers)],
+    }
+
+
+def furthest(rows: Iterable[Row], statistic: Statistic) -> Row | None:
+    """The row that is furthest beyond chance."""
+
+    def distance(row: Row) -> float:
+        value, chance = row.value or 0.0, row.chance or 0.0
+        return abs(value - chance) / (max(abs(chance), abs(value)) if statistic.relative else 1)
+
+    return max((row for row in rows if row.beyond), key=distance, default=None)
+
+
+def headlines(result: Result) -> list[tuple[str, str]]:
+    """The statistics to show first. A metric that names none has its first one shown."""
+    statistics = result.statistics
+    chosen = [key for key in statistics if statistics[key].headline > 0]
+    for metric in result.metadata.get("metrics", ()):
+        own = [key for key in statistics if key[0] == metric]
+        if not any(statistics[key].headline for key in own):
+            chosen += own[:1]
+    return [
+        key for key in sorted(chosen, key=lambda key: -statistics[key].headline) if measured(result, *key)
+    ]
+
+
+def summary(result: Result) -> dict[str, Any]:
+    """All that `--json` prints."""
+    statistics = []
+    for (metric, name), statistic in result.statistics.items():
+        if rows := measured(result, metric, name):
+            extreme = furthest(rows, statistic)
+            groups = grouped(rows, lambda row: (row.component, row.stack, row.kind, row.role))
+            statistics.append(
+                {
+                    "metric": metric,
+                    "statistic": name,
+                    "meaning": statistic.meaning,
+                    **_without_depth(beside_chance(rows)),
+                    "furthest": extreme
+                    and {"tensor": extreme.tensor, "value": extreme.value, "chance": extreme.chance},
+                    "kinds": {
+                        kind: _without_depth(beside_chance(group))
+                        for kind, group in grouped(rows, lambda row: row.kind).items()
+                    },
+                    "groups": [
+                        dict(zip(("component", "stack", "kind", "role"), key, strict=True))
+                        | beside_chance(group)
+                        for key, group in groups.items()
+                    ],
+                }
+            )
+    about = {key: value for key, value in result.metadata.items() if key not in ("key", "metrics")}
+    return {
+        "path": result.path and str(result.path),
+        "reused": result.reused,
+        **about,
+        "statistics": statistics,
+    }
+
+
+def _without_depth(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("layers", "by_layer")}

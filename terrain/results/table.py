@@ -1,0 +1,97 @@
+"""The result format: one long table, with a JSON document in the file's metadata."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json
+import pyarrow.parquet as pq
+
+from terrain.errors import TerrainError, first_line
+from terrain.files import atomic_path
+from terrain.version import __version__
+
+FORMAT_VERSION = 1
+_KEY = b"terrain"
+
+SCHEMA = pa.schema(
+    {
+        **dict.fromkeys(["model", "tensor", "component", "stack"], pa.string()),
+        "layer": pa.int32(),
+        **dict.fromkeys(["kind", "role"], pa.string()),
+        **dict.fromkeys(["expert", "head"], pa.int32()),
+        **dict.fromkeys(["metric", "statistic"], pa.string()),
+        "value": pa.float64(),
+        "values": pa.list_(pa.float64()),
+        **dict.fromkeys(["chance", "chance_sd"], pa.float64()),
+        "beyond": pa.int8(),
+        "note": pa.string(),
+        "shape": pa.list_(pa.int64()),
+        "dtype": pa.string(),
+        **dict.fromkeys(["other_model", "other_tensor", "other_stack"], pa.string()),
+        "other_layer": pa.int32(),
+    }
+)
+
+
+def from_lines(lines: Sequence[str], metadata: Mapping[str, Any]) -> pa.Table:
+    """Rows arrive as JSON lines: Arrow parses those quickly, and without importing pandas."""
+    block = 2**22 + max(map(len, lines), default=0)
+    table = pyarrow.json.read_json(
+        io.BytesIO("\n".join(lines or ["{}"]).encode()),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=block),
+        pyarrow.json.ParseOptions(explicit_schema=SCHEMA),
+    ).slice(0, len(lines))
+    document = {**metadata, "format_version": FORMAT_VERSION, "terrain": __version__}
+    return table.replace_schema_metadata({_KEY: json.dumps(document)})
+
+
+def save(table: pa.Table, path: Path) -> None:
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        pq.write_table(table, file, compression="zstd", use_dictionary=_TEXT)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_results(
+    rows: Iterable[Mapping[str, Any]], path: str | os.PathLike[str], metadata: Mapping[str, Any]
+) -> None:
+    """Store a plugin's own rows. Columns that they lack are null, and other keys become extra columns."""
+    cleaned = ({k: None if v != v else v for k, v in row.items()} for row in rows)
+    save(from_lines([json.dumps(row, allow_nan=False) for row in cleaned], metadata), Path(path))
+
+
+def metadata_of(schema: pa.Schema) -> dict[str, Any]:
+    return json.loads(schema.metadata[_KEY])
+
+
+def peek(path: Path) -> dict[str, Any] | None:
+    """The metadata alone; None if the file is not a result."""
+    try:
+        with path.open("rb") as file:
+            return metadata_of(pq.ParquetFile(file).schema_arrow)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def load(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    try:
+        with path.open("rb") as file:
+            table = pq.ParquetFile(file).read(columns, use_threads=False)
+        version = metadata_of(table.schema)["format_version"]
+    except FileNotFoundError as error:
+        raise TerrainError(f"no such result: {path}") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise TerrainError(
+            f"{path} is not a result of terrain's, or is corrupt ({first_line(error)})"
+        ) from error
+    if version > FORMAT_VERSION:
+        raise TerrainError(f"{path} has format version {version}; a newer terrain is needed to read it")
+    return table
+
+
+_TEXT = [column.name for column in SCHEMA if column.type == pa.string()]

@@ -1,0 +1,160 @@
+"""Pair the weights of two models by kind, role and depth, whatever their names."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from terrain.errors import TerrainError
+from terrain.measure import SPREADS
+from terrain.model.sites import Address, Weight
+
+Weights = Mapping[Address, Weight]
+Stack = tuple[str | None, str | None]  # component and stack
+
+_SAMPLE = 2**14  # values read from each matrix to tell where a layer came from
+_LEAST_COSINE = 0.02
+
+
+@dataclass
+class Pairing:
+    """`layer_map` has, for each stack of the first model, the second model's layer for each of its own."""
+
+    pairs: list[tuple[Address, Address]] = field(default_factory=list)
+    layer_map: dict[str, list[int]] = field(default_factory=dict)
+    layers_by: dict[str, str] = field(default_factory=dict)  # "position", "weights" or "relative depth"
+
+
+def pair_up(a: Weights, b: Weights, stacks: Sequence[tuple[str, str]] = ()) -> Pairing:
+    pairing = Pairing()
+    mine, theirs = _by_stack(a), _by_stack(b)
+    for stack, other in _pair_stacks(mine, theirs, stacks).items():
+        layers: dict[tuple[bool, int | None], int | None] = {}
+        # Convolutions are numbered apart from transformer blocks in the same stack.
+        for conv in (True, False):
+            first, second = _layers(mine[stack], conv), _layers(theirs[other], conv)
+            if first and second:
+                chosen, method = _map_layers(first, second)
+                layers |= {(conv, layer): to for layer, to in zip(first, chosen, strict=True)}
+                name = "/".join(filter(None, stack if len({c for c, _ in mine}) > 1 else stack[1:]))
+                pairing.layer_map[name], pairing.layers_by[name] = chosen, method
+        for address in mine[stack]:
+            counts = [address.kind == "conv"] if address.kind != "other" else [False, True]
+            options = [layers[c, address.layer] for c in counts if (c, address.layer) in layers]
+            for layer in options or [address.layer]:
+                if (partner := address._replace(component=other[0], stack=other[1], layer=layer)) in b:
+                    pairing.pairs.append((address, partner))
+                    break
+    return pairing
+
+
+def _by_stack(weights: Weights) -> dict[Stack, dict[Address, Weight]]:
+    stacks: dict[Stack, dict[Address, Weight]] = defaultdict(dict)
+    for address, weight in weights.items():
+        stacks[address.component, address.stack][address] = weight
+    return stacks
+
+
+def _pair_stacks(
+    mine: Mapping[Stack, Weights], theirs: Mapping[Stack, Weights], given: Sequence[tuple[str, str]]
+) -> dict[Stack, Stack]:
+    components = _pair_components(mine, theirs)
+    stacks: dict[Stack, Stack] = {}
+    for component, other in components.items():
+        names = [name for c, name in mine if c == component]
+        other_names = [name for c, name in theirs if c == other]
+        chosen: dict[str | None, str | None] = {a: b for a, b in given if a in names and b in other_names}
+        free = [name for name in other_names if name not in chosen.values()]
+        chosen |= {name: name for name in names if name in free and name not in chosen}
+        deep, other_deep = _deep(mine, component), _deep(theirs, other)
+        if len(deep) == len(other_deep) == 1:
+            chosen.setdefault(deep[0], other_deep[0])
+        elif deep and other_deep and not chosen.keys() & deep:
+            raise TerrainError(
+                f"cannot tell which stacks to pair: {', '.join(deep)} against {', '.join(other_deep)}. "
+                f"Say so, as in --stacks {deep[0]}:{other_deep[0]}"
+            )
+        stacks |= {(component, name): (other, to) for name, to in chosen.items()}
+    for a, b in given:
+        if (a, b) not in {(stack[1], to[1]) for stack, to in stacks.items()}:
+            options = (", ".join(sorted({name for _, name in side if name})) for side in (mine, theirs))
+            raise TerrainError("--stacks {}:{} does not fit; there are {} against {}".format(a, b, *options))
+    return stacks
+
+
+def _deep(stacks: Mapping[Stack, Weights], component: str | None) -> list[str]:
+    """The stacks that an adapter named; failing those, any with layers of matrices."""
+    layered = {
+        name: {at.kind for at, weight in weights.items() if at.layer is not None and weight.is_matrix}
+        for (c, name), weights in stacks.items()
+        if c == component and name
+    }
+    return [name for name, kinds in layered.items() if kinds - {"other"}] or [
+        n for n in layered if layered[n]
+    ]
+
+
+def _pair_components(
+    mine: Mapping[Stack, Weights], theirs: Mapping[Stack, Weights]
+) -> dict[str | None, str | None]:
+    first, second = ({component for component, _ in side} for side in (mine, theirs))
+    if len(first) == len(second) == 1:
+        return {first.pop(): second.pop()}
+    if shared := first & second - {None}:
+        return {component: component for component in sorted(first & second if shared else (), key=str)}
+    several = ", ".join(sorted(filter(None, first if len(first) > 1 else second)))
+    raise TerrainError(f"one of the files holds several models: {several}. Choose one with --component")
+
+
+def _layers(weights: Weights, conv: bool) -> dict[int, dict[tuple[str, str], Weight]]:
+    """Each layer's matrices by kind and role, in order of depth."""
+    named = any(address.kind.endswith(("attention", "mlp", "conv")) for address in weights)
+    layers: dict[int, dict[tuple[str, str], Weight]] = defaultdict(dict)
+    for at, weight in weights.items():
+        counted = (at.kind == "conv") == conv and (at.kind != "other" or not named)
+        if at.layer is not None and weight.is_matrix and counted and not at.expert:
+            layers[at.layer][at.kind, at.role] = weight
+    return dict(sorted(layers.items()))
+
+
+def _map_layers(
+    first: Mapping[int, Mapping[tuple[str, str], Weight]],
+    second: Mapping[int, Mapping[tuple[str, str], Weight]],
+) -> tuple[list[int], str]:
+    if first.keys() == second.keys():
+        return list(first), "position"
+    targets = list(second)
+    mine, theirs = ([_sample(layer) for layer in side.values()] for side in (first, second))
+    scores = np.array([[_likeness(a, b) for b in theirs] for a in mine])
+    # The shallower model's layers must mostly have a source; a deeper one has layers without any.
+    found = scores.max(axis=int(len(mine) <= len(theirs))) > 0
+    scale = (len(targets) - 1) / max(len(first) - 1, 1)
+    by_depth = [math.floor(index * scale + 0.5) for index in range(len(first))]
+    if found.mean() <= 0.5:
+        return [targets[index] for index in by_depth], "relative depth"
+    best = [row.argmax() if row.any() else index for row, index in zip(scores, by_depth, strict=True)]
+    return [targets[index] for index in best], "weights"
+
+
+def _sample(layer: Mapping[tuple[str, str], Weight]) -> dict[object, np.ndarray]:
+    """The leading rows of each matrix, at unit length."""
+    samples: dict[object, np.ndarray] = {}
+    for role, weight in layer.items():
+        values = (
+            weight.read(slice(max(1, _SAMPLE * weight.shape[0] // weight.size))).astype(np.float64).ravel()
+        )
+        if 0 < (norm := np.linalg.norm(values)) < np.inf:
+            samples[role, weight.shape[1:], values.size] = values / norm
+    return samples
+
+
+def _likeness(a: Mapping[object, np.ndarray], b: Mapping[object, np.ndarray]) -> float:
+    """The mean cosine of two layers' samples, or 0 if chance could give it."""
+    shared = [role for role in a if role in b]
+    if not shared:
+        return 0.0
+    cosine = float(np.mean([a[role] @ b[role] for role in shared]))
+    spread = math.sqrt(sum(1 / a[role].size for role in shared)) / len(shared)
+    return cosine if cosine > max(SPREADS * spread, _LEAST_COSINE) else 0.0

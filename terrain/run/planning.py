@@ -1,0 +1,60 @@
+"""Cut a profile or a comparison into tasks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from terrain.measure import Metric
+from terrain.model.sites import Site
+from terrain.registry import plugins
+from terrain.run.rows import Settings
+from terrain.run.tasks import CompareTask, Operand, Pair, ProfileTask
+
+# Layers in one task. Its first layer has to read the one before again, and multiply it out.
+_CHAIN = 6
+_VECTORS = 200  # in one task
+
+
+def profile_tasks(model: str, sites: Iterable[Site], metrics: Settings, seed: int) -> list[ProfileTask]:
+    scopes = {plugins(Metric)[name].value.on for name in metrics}
+    chained = "layers" in scopes
+    chains: dict[object, list[Site]] = defaultdict(list)
+    vectors = []
+    for site in sites:
+        for part in [site] if site.is_block and "attention" in scopes else _single_weights(site):
+            if any(weight.is_matrix for weight in part.weights.values()):
+                chains[part.component, part.stack, part.kind, part.expert, *part.weights].append(part)
+            elif "tensor" in scopes:
+                vectors.append(part)
+    tasks = []
+    for chain in chains.values():
+        chain.sort(key=lambda site: site.layer or 0)
+        length = _CHAIN if chained else 1
+        for start in range(0, len(chain), length):
+            before = chain[start - 1] if start and chained else None
+            tasks.append(
+                ProfileTask(metrics, seed, model, tuple(chain[start : start + length]), before, chained)
+            )
+    for start in range(0, len(vectors), _VECTORS):
+        tasks.append(ProfileTask(metrics, seed, model, tuple(vectors[start : start + _VECTORS]), None, False))
+    return tasks
+
+
+def _single_weights(site: Site) -> Iterator[Site]:
+    return (replace(site, weights={role: weight}) for role, weight in site.weights.items())
+
+
+def compare_tasks(pairs: Sequence[Pair], metrics: Settings, seed: int, memory: int) -> list[CompareTask]:
+    """Keep pairs that share a weight together, as far as `memory` bytes allow."""
+    groups: list[list[Pair]] = []
+    homes: dict[Operand, list[Pair]] = {}
+    vectors = [pair for pair in pairs if not pair.a.weight.is_matrix]
+    for pair in (pair for pair in pairs if pair.a.weight.is_matrix):
+        candidates = (homes[operand] for operand in pair.operands if operand in homes)
+        group = next((g for g in candidates if CompareTask(metrics, seed, (*g, pair)).memory <= memory), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(pair)
+        homes |= dict.fromkeys(pair.operands, group)
+    groups += [vectors[start : start + _VECTORS] for start in range(0, len(vectors), _VECTORS)]
+    return [CompareTask(metrics, seed, tuple(group)) for group in groups]

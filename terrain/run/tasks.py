@@ -1,0 +1,167 @@
+"""The unit of work. Threads, GPUs, a cluster and resuming all schedule these same picklable tasks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from terrain.algebra.attention import Attention
+from terrain.algebra.backend import Backend, Vector, backend
+from terrain.algebra.derived import open_matrix
+from terrain.algebra.matrix import STREAMED, Matrix
+from terrain.checkpoint.lora import LowRankTensor
+from terrain.model.sites import Address, Site, Weight
+from terrain.run.rows import Rows, Settings
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    metrics: Settings
+    seed: int
+
+    def run(self, device: str) -> Rows:
+        """Work that does not fit on the GPU is done again on the CPU."""
+        try:
+            with backend(device).working():
+                return self.measure(backend(device))
+        except MemoryError:
+            if device == "cpu":
+                raise
+        return self.run("cpu")
+
+    @abstractmethod
+    def measure(self, on: Backend) -> Rows: ...
+
+    @property
+    @abstractmethod
+    def weights(self) -> list[Weight]:
+        """All that the task measures."""
+
+    @property
+    @abstractmethod
+    def memory(self) -> int:
+        """An estimate of its peak, in bytes."""
+
+    @property
+    def cost(self) -> float:
+        """In proportion to its time: passes over the values, Gram products and eigenvalues."""
+        return sum(2e7 + w.size * (400 + _short_side(w)) + 4 * _short_side(w) ** 3 for w in self.weights)
+
+
+@dataclass(frozen=True)
+class ProfileTask(Task):
+    """Sites of one kind in consecutive layers. `before` is the site in the layer ahead of the first."""
+
+    model: str
+    sites: tuple[Site, ...]
+    before: Site | None
+    chained: bool  # whether a metric looks at the layer before, or at whole attention blocks
+
+    def measure(self, on: Backend) -> Rows:
+        rows = Rows()
+
+        def measure(scope: str, arguments: Iterable[object], *matrices: Matrix) -> None:
+            rows.measure(self.model, self.metrics, scope, [*arguments], matrices, {"model": self.model})
+
+        def opened(site: Site | None) -> dict[str, Matrix]:
+            return {at.role: open_matrix(w, at, on, self.seed) for at, w in site.items()} if site else {}
+
+        previous = opened(self.before)
+        for site in self.sites:
+            current = opened(site)
+            for role, matrix in current.items():
+                if not matrix.is_vector:
+                    measure("matrix", [matrix], matrix)
+                    if site.layer is not None:
+                        measure("layers", [matrix, previous.pop(role, None)], matrix)
+                measure("tensor", [matrix], matrix)
+            if site.is_block:
+                measure("attention", [Attention(site, current)], *current.values())
+            previous = current
+        return rows
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [weight for site in self.sites for weight in site.weights.values()]
+
+    @property
+    def memory(self) -> int:
+        sizes = [_memory(weight) for weight in self.sites[-1].weights.values()]
+        return sum(sizes) + max(sizes) * (3 if self.sites[-1].is_block else 2 if self.chained else 1)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One model's weight in a comparison, with its spectrum if a profile has stored it."""
+
+    model: str
+    address: Address
+    weight: Weight = field(compare=False)
+    spectrum: Vector | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Pair:
+    result: str
+    a: Operand
+    b: Operand
+    base: Operand | None = None
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.a, self.b, *filter(None, [self.base])]
+
+
+@dataclass(frozen=True)
+class CompareTask(Task):
+    """Pairs that share weights. Each weight is read and decomposed once, and freed after its last pair."""
+
+    pairs: tuple[Pair, ...]
+
+    def measure(self, on: Backend) -> Rows:
+        rows = Rows()
+        last_use = {operand: pair for pair in self.pairs for operand in pair.operands}
+        held: dict[Operand, Matrix] = {}
+        for pair in self.pairs:
+            for operand in set(pair.operands) - held.keys():
+                held[operand] = open_matrix(operand.weight, operand.address, on, self.seed)
+                if operand.spectrum is not None:
+                    held[operand].singular_values = operand.spectrum
+            self._measure_pair(rows, pair, [held[operand] for operand in pair.operands])
+            held = {operand: matrix for operand, matrix in held.items() if last_use[operand] is not pair}
+        return rows
+
+    def _measure_pair(self, rows: Rows, pair: Pair, matrices: list[Matrix]) -> None:
+        a, b = matrices[:2]
+        columns = {
+            "model": pair.a.model,
+            "other_model": pair.b.model,
+            "other_tensor": b.weight.key,
+            "other_stack": b.address.stack,
+            "other_layer": b.address.layer,
+        }
+        if not (a.is_vector or b.is_vector):
+            rows.measure(pair.result, self.metrics, "pair", [a, b], [a, b], columns)
+        rows.measure(pair.result, self.metrics, "tensor_pair", [a, b], [a], columns)
+        if pair.base:
+            rows.measure(pair.result, self.metrics, "merge", matrices, [a], columns)
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [operand.weight for pair in self.pairs for operand in pair.operands]
+
+    @property
+    def memory(self) -> int:
+        sizes = [_memory(operand.weight) for operand in {o for pair in self.pairs for o in pair.operands}]
+        return sum(sizes) + 2 * max(sizes)
+
+
+def _short_side(weight: Weight) -> int:
+    if isinstance(weight.stored, LowRankTensor):
+        return weight.stored.down.shape[0]
+    return min(weight.shape[0], weight.size // weight.shape[0]) if weight.is_matrix else 1
+
+
+def _memory(weight: Weight) -> int:
+    """The float32 values, unless they are streamed, and a float64 Gram matrix."""
+    streamed = weight.is_matrix and weight.shape[0] > 4 * _short_side(weight)
+    return 4 * (min(weight.size, STREAMED) if streamed else weight.size) + 8 * _short_side(weight) ** 2
