@@ -38,7 +38,7 @@ class Options:
     out: Out = DEFAULT_FOLDER
     force: bool = False
 
-    def load(self, model: Any, name: str | None = None) -> Model:
+    def load(self, model: Any, name: str | None = None, untrained: bool = False) -> Model:
         return load(
             model,
             name=name,
@@ -47,6 +47,7 @@ class Options:
             component=self.component,
             heads=self.heads,
             adapter=self.adapter,
+            untrained_seed=self.seed if untrained else None,
         )
 
     def kinds(self) -> list[str]:
@@ -84,7 +85,7 @@ class Options:
         """What a result file says about the run: all of it, besides the models, that the rows depend on."""
         chosen = {name: plugins(Metric)[name] for name in metrics}
         return {
-            "only": self.kinds(),
+            "only": None if self.kinds() == list(KINDS) else self.kinds(),
             "seed": self.seed,
             "metrics": {
                 name: {

@@ -10,14 +10,15 @@ from terrain.results.result import Result
 from terrain.run.planning import profile_tasks
 
 
-def profile(model: Any, *, name: str | None = None, **options: Any) -> Result:
+def profile(model: Any, *, name: str | None = None, untrained: bool = False, **options: Any) -> Result:
     """Measure a preset, Hub id, path, `torch.nn.Module` or state dict, and store the result.
 
     The keyword arguments are the command's options: `metrics`, `only`, `device`, `out`, `force` and so on.
+    With `untrained`, the same architecture is measured as its library initialises it.
     """
     run = Options(**options)
     metrics = run.choose_metrics(PROFILE_SCOPES, "profile")
-    loaded = run.load(model, name)
+    loaded = run.load(model, name, untrained)
     loaded.require_values()
     kinds = run.kinds()
     sites = [site for site in loaded.layout.sites if site.kind in kinds]

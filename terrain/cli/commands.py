@@ -14,13 +14,22 @@ from terrain.errors import TerrainError
 if TYPE_CHECKING:
     from terrain.results.result import Result
 
-PLUGIN_FAILED = 3
+BAD_INPUT, PLUGIN_FAILED, FINDINGS = 1, 3, 4
 
 
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option("--untrained", is_flag=True, help="Measure a fresh initialisation of the model's config.")
+@click.option("--fail-on-findings", is_flag=True, help="Exit with status 4 if there are findings.")
 @options.measuring
-def profile(models: tuple[str, ...], as_json: bool, show: str | None, **rest: Any) -> None:
+def profile(
+    models: tuple[str, ...],
+    untrained: bool,
+    fail_on_findings: bool,
+    as_json: bool,
+    show: str | None,
+    **rest: Any,
+) -> None:
     """Measure models, and write profiles/<name>.parquet.
 
     A MODEL is a preset (see `terrain list`), a Hub id, a folder or a file.
@@ -36,34 +45,38 @@ def profile(models: tuple[str, ...], as_json: bool, show: str | None, **rest: An
     results = []
     for model in models:
         with explained():
-            result = terrain.profile(model, **rest)
+            result = terrain.profile(model, untrained=untrained, **rest)
             if not as_json:
                 print_summary(result, show)
             results.append(result)
     if as_json and results:
         summaries = [terrain.summary(result) for result in results]
         _print_json(summaries[0] if len(models) == 1 else summaries)
-    _finish(results, 1 if len(results) < len(models) else 0)
+    _finish(results, len(results) == len(models), fail_on_findings)
 
 
 @click.command()
 @click.argument("models", metavar="A B [C...]", nargs=-1, required=True)
 @click.option("--stacks", metavar="A:B", multiple=True, help="Pair stacks whose names differ.")
+@click.option("--base", metavar="MODEL", help="Also compare A−BASE with B−BASE, as before a merge.")
 @options.measuring
 def compare(models: tuple[str, ...], as_json: bool, show: str | None, **rest: Any) -> None:
     """Compare every two models, and write profiles/<a>--<b>.parquet.
 
     Weights are paired by kind, role and depth, whatever their names.
     """
+    from terrain.cli.matrix_view import print_matrix
     from terrain.cli.summary_view import print_summary
 
     results = terrain.compare_all(models, **rest)
     if as_json:
         summaries = [terrain.summary(result) for result in results]
         _print_json(summaries[0] if len(results) == 1 else summaries)
-    else:
+    elif len(results) == 1 or show:
         for result in results:
             print_summary(result, show)
+    else:
+        print_matrix(results)
     _finish(results)
 
 
@@ -103,8 +116,14 @@ def _print_json(data: object) -> None:
     click.echo(json.dumps(data, indent=1))
 
 
-def _finish(results: Sequence["Result"], status: int = 0) -> None:
+def _finish(results: Sequence["Result"], complete: bool = True, fail_on_findings: bool = False) -> None:
+    from terrain.results.readings import conclude
+
+    failed = False
     for result in results:
-        for plugin, cause in result.failures.items():
+        for plugin, cause in (result.failures | conclude(result).failures).items():
             complain(f"{result.name}: the {plugin} failed, and the other results are kept: {cause}")
-    click.get_current_context().exit(status or (PLUGIN_FAILED if any(r.failures for r in results) else 0))
+            failed = True
+    found = fail_on_findings and any(conclude(result).findings for result in results)
+    status = BAD_INPUT if not complete else PLUGIN_FAILED if failed else FINDINGS if found else 0
+    click.get_current_context().exit(status)

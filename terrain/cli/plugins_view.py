@@ -8,6 +8,7 @@ from terrain.cli.screen import console, table, text
 from terrain.measure import PROFILE_SCOPES, Metric
 from terrain.model.adapter import Adapter
 from terrain.registry import Group, Plugin, plugins
+from terrain.results.readings import Reading
 
 
 def plugins_data() -> dict[str, list[dict[str, Any]]]:
@@ -15,7 +16,8 @@ def plugins_data() -> dict[str, list[dict[str, Any]]]:
         return {"name": plugin.name, **facts, "package": f"{plugin.package} {plugin.release}"}
 
     adapters, metrics, commands = plugins(Adapter), plugins(Metric), plugins(click.Command)
-    groups: list[Group[Any]] = [adapters, metrics, commands]
+    readings = plugins(Reading)
+    groups: list[Group[Any]] = [adapters, metrics, readings, commands]
     return {
         "presets": [
             {
@@ -33,6 +35,7 @@ def plugins_data() -> dict[str, list[dict[str, Any]]]:
             )
             for p in metrics.working.values()
         ],
+        "readings": [entry(p) for p in readings.working.values()],
         "commands": [entry(p) for p in commands.working.values()],
         "broken": [
             {"name": n, "kind": g.noun, "cause": cause} for g in groups for n, cause in g.broken.items()

@@ -68,6 +68,7 @@ def model_line(model: dict[str, object]) -> Text:
     files, adapters, parameters = model["files"], model["adapters"], model["parameters"]
     assert isinstance(files, list) and isinstance(adapters, dict) and isinstance(parameters, int)
     facts = [f"{count(parameters)} parameters" + (" in a low-rank update" if model["update"] else "")]
+    facts += ["freshly initialised"] if model["untrained"] else []
     facts += [f"adapter {', '.join(adapters)}"] if adapters else []
     facts += [files[0] + (f" and {len(files) - 1} more" if files[1:] else "")] if files else []
     facts += [f"{len(v)} {k}" for k in ("tied", "skipped") if isinstance(v := model[k], dict) and v]

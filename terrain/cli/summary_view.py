@@ -11,13 +11,15 @@ from terrain.cli.screen import console, model_line, number, sparkline, table, te
 from terrain.errors import unknown
 from terrain.measure import Statistic
 from terrain.model.sites import KINDS
+from terrain.results.readings import Finding, conclude
 from terrain.results.result import Result, Row
-from terrain.results.summary import beside_chance, furthest, grouped, headlines, measured
+from terrain.results.summary import beside_chance, by_layer, furthest, grouped, headlines, measured
 
 Key = tuple[str, str]
 Label = tuple[str, str]  # a stack, and what in it
 
 _MOST_ROWS = 18
+_MOST_FINDINGS = 6
 _CELL = 23
 _SHORT = {"cross_attention": "cross", "attention": "attn"}
 
@@ -30,6 +32,8 @@ def print_summary(result: Result, show: str | None = None) -> None:
 
 def _parts(result: Result, show: str | None, width: int) -> Iterator[RenderableType]:
     yield from map(model_line, result.metadata["models"])
+    conclusions = conclude(result)
+    yield from (text(remark, "" if index else "bold") for index, remark in enumerate(conclusions.remarks))
     yield from _pairing(result)
     keys = _named(result, show) if show else headlines(result)
     yield text(
@@ -44,6 +48,7 @@ def _parts(result: Result, show: str | None, width: int) -> Iterator[RenderableT
     if per_block:
         yield _table(result, per_block[:columns], _kind_label, False)
     yield from _standing_out(result, keys)
+    yield from _findings(conclusions.findings, bool(show))
     if result.path:
         yield text(f"{'Reused' if result.reused else 'Wrote'} {result.path}", "dim")
 
@@ -68,6 +73,18 @@ def _pairing(result: Result) -> Iterator[Text]:
             listed = ", ".join(role + (f" ×{n}" if n > 1 else "") for role, n in roles.most_common(3))
             more = f" and {len(roles) - 3} more (see --json)" if len(roles) > 3 else ""
             yield text(f"Not paired, {len(unpaired)} of {model['name']}: {listed}{more}", "dim")
+
+
+def _findings(findings: Sequence[Finding], everything: bool) -> Iterator[Text]:
+    """The first few of each kind."""
+    seen: Counter[str] = Counter()
+    share = max(1, _MOST_FINDINGS // len({finding.kind for finding in findings})) if findings else 0
+    for finding in findings:
+        seen[finding.kind] += 1
+        if everything or seen[finding.kind] <= share:
+            yield text(f"! {finding.tensor}: ", "yellow") + text(finding.text, "default")
+    if not everything and (rest := [f"{n - share} {kind}" for kind, n in seen.items() if n > share]):
+        yield text(f"! More findings, listed by --json: {', '.join(rest)}", "yellow")
 
 
 def _stack(row: Row) -> str:
@@ -132,7 +149,7 @@ def _cell(rows: Sequence[Row], statistic: Statistic) -> Text:
         (f"{number(group['value']):>6}", "" if lean == " " else "bold"),
         (f" / {number(group['chance']):<5}", "dim"),
         lean,
-        (f" {sparkline(group['by_layer'], least)}", "cyan"),
+        (f" {sparkline([*by_layer(rows).values()], least)}", "cyan"),
     )
 
 

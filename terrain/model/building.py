@@ -1,10 +1,13 @@
 """Have transformers or diffusers build the architecture that a config describes. No remote code is run."""
 
 import copy
+import sys
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 from terrain.errors import TerrainError, first_line
+from terrain.files import digest
 
 
 def build(config: Mapping[str, Any], *, device: str = "cpu", seed: int = 0) -> Any:
@@ -20,6 +23,20 @@ def build(config: Mapping[str, Any], *, device: str = "cpu", seed: int = 0) -> A
         raise
     except Exception as error:  # the libraries check a config only by using it
         raise TerrainError(f"its library cannot build this config ({first_line(error)})") from error
+
+
+def initialise(config: Mapping[str, Any], seed: int) -> tuple[Any, str]:
+    """The untrained model, and a hash of all that its weights depend on. Says first what memory it needs."""
+    import psutil
+
+    needed = 4 * sum(parameter.numel() for parameter in build(config, device="meta").parameters())
+    free = psutil.virtual_memory().available
+    amount = f"the untrained model needs {needed / 1e9:.2f} GB of memory, and {free / 1e9:.1f} GB are free"
+    if needed > free:
+        raise TerrainError(amount)
+    print(amount.replace("the", "The", 1), file=sys.stderr)
+    libraries = [version(library) for library in ("torch", "transformers", "diffusers")]
+    return build(config, seed=seed), digest(config, seed, libraries)
 
 
 def _from_diffusers(config: dict[str, Any]) -> Any:

@@ -1,7 +1,6 @@
 """From whatever the user names to a described model."""
 
 import os
-import re
 import runpy
 import uuid
 from collections.abc import Mapping
@@ -15,10 +14,11 @@ from terrain.checkpoint.tensors import Checkpoint
 from terrain.errors import TerrainError, first_line
 from terrain.files import digest
 from terrain.model.adapter import Adapter, presets
+from terrain.model.building import initialise
 from terrain.model.layout import Layout, describe
 from terrain.registry import Plugin, plugins
 from terrain.sources.names import resolve
-from terrain.sources.source import Source
+from terrain.sources.source import Download, Source
 
 Heads = int | Mapping[str, int] | None
 
@@ -34,18 +34,21 @@ class Model:
     component: str | None
     heads: Heads
     update: bool
+    untrained: str | None = None  # the seed and libraries that initialised it, if it has no trained weights
 
     @cached_property
     def origin(self) -> str:
         """Which model this is: two with different origins never share a result file."""
         if self.source is None:
             return f"memory:{uuid.uuid4().hex}"
-        return self.source.origin + (f"#{self.component}" if self.component else "")
+        part = f"#{self.component}" if self.component else ""
+        return self.source.origin + part + (" untrained" if self.untrained else "")
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the weights, and with the way that they are read."""
-        return digest(self.origin, self.source and self.source.fingerprint, self.layout.adapters, self.heads)
+        weights = self.untrained or (self.source and self.source.fingerprint)
+        return digest(self.origin, weights, self.layout.adapters, self.heads)
 
     def require_values(self) -> None:
         if self.source is None and not all(weight.stored.at_hand for _, weight in self.layout.items()):
@@ -60,7 +63,8 @@ class Model:
             "fingerprint": self.fingerprint,
             "repo": source and source.repo,
             "revision": source and source.revision,
-            "files": [file.name for file in source.files] if source else [],
+            "files": [file.name for file in source.files] if source and not self.untrained else [],
+            "untrained": bool(self.untrained),
             "parameters": self.layout.parameters,
             "update": self.update,
             "adapters": self.layout.adapters,
@@ -85,21 +89,31 @@ def load(
     component: str | None = None,
     heads: Heads = None,
     adapter: str | os.PathLike[str] | None = None,
-    download: bool = True,
+    download: Download = "all",
+    untrained_seed: int | None = None,
 ) -> Model:
-    """Describe a preset, Hub id, path, module or state dict. `NAME#unet` is short for `component="unet"`."""
+    """Describe a preset, Hub id, path, module or state dict. `NAME#unet` is short for `component="unet"`.
+
+    With `untrained_seed`, the weights are not the model's own but a fresh initialisation of its config.
+    """
     if isinstance(model, Model):
         return model
-    source = None
+    source, untrained = None, None
     if isinstance(model, str | os.PathLike):
         if isinstance(model, str) and "#" in model and not os.path.exists(model):
             model, _, component = model.rpartition("#")
+        download = download if untrained_seed is None else "config"
         source = resolve(
             model, presets(), revision=revision, subfolder=subfolder, component=component, download=download
         )
     label = source.name if source else type(model).__name__
-    checkpoint = open_source(source) if source else open_memory(model)
+    if untrained_seed is None:
+        checkpoint = open_source(source) if source else open_memory(model)
     try:
+        if untrained_seed is not None:
+            config = source.config if source else open_memory(model).config
+            module, untrained = initialise(config, untrained_seed)
+            checkpoint = open_memory(module)
         layout = _describe(checkpoint, adapter, heads)
         if source and source.component:
             component = source.component
@@ -110,8 +124,8 @@ def load(
             component = None
     except TerrainError as error:
         raise TerrainError(f"{label}: {error}") from error
-    name = name or (f"{label}-{component}" if component else label)
-    return Model(name, source, checkpoint.config, layout, component, heads, checkpoint.update)
+    name = name or "-".join(filter(None, [label, component, untrained and "untrained"]))
+    return Model(name, source, checkpoint.config, layout, component, heads, checkpoint.update, untrained)
 
 
 def _describe(checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None, heads: Heads) -> Layout:
@@ -131,7 +145,7 @@ def _describe(checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None, he
 
 def find_adapters(adapter: str | os.PathLike[str]) -> list[Plugin[Adapter]]:
     """The installed adapter of that name, or those that the user's own Python file defines."""
-    if not re.search(r"\.py$", path := os.fspath(adapter)):
+    if not (path := os.fspath(adapter)).endswith(".py"):
         return [plugins(Adapter)[path]]
     try:
         names = runpy.run_path(path)

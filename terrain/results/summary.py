@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any, TypeVar
 
 from terrain.measure import Statistic
+from terrain.results.readings import conclude
 from terrain.results.result import Result, Row
 
 K = TypeVar("K", bound=Hashable)
@@ -33,7 +35,6 @@ def beside_chance(rows: Sequence[Row]) -> dict[str, Any]:
     """Chance varies with shape, so a mean never stands without the mean of chance over the same rows."""
     compared = [row for row in rows if row.chance is not None] or rows
     value, chance = mean_of(compared, "value"), mean_of(compared, "chance")
-    layers = grouped((row for row in compared if row.layer is not None), lambda row: row.layer or 0)
     return {
         "count": len(compared),
         "value": value,
@@ -41,9 +42,13 @@ def beside_chance(rows: Sequence[Row]) -> dict[str, Any]:
         "gap": None if value is None or chance is None else value - chance,
         "above": sum(row.beyond == 1 for row in rows),
         "below": sum(row.beyond == -1 for row in rows),
-        "layers": sorted(layers),
-        "by_layer": [mean_of(layers[layer], "value") for layer in sorted(layers)],
     }
+
+
+def by_layer(rows: Iterable[Row]) -> dict[int, float]:
+    """The mean value in each layer, in order of depth."""
+    layers = grouped((row for row in rows if row.layer is not None), lambda row: row.layer or 0)
+    return {layer: mean_of(layers[layer], "value") or 0.0 for layer in sorted(layers)}
 
 
 def furthest(rows: Iterable[Row], statistic: Statistic) -> Row | None:
@@ -71,38 +76,35 @@ def headlines(result: Result) -> list[tuple[str, str]]:
 
 def summary(result: Result) -> dict[str, Any]:
     """All that `--json` prints."""
-    statistics = []
-    for (metric, name), statistic in result.statistics.items():
-        if rows := measured(result, metric, name):
-            extreme = furthest(rows, statistic)
-            groups = grouped(rows, lambda row: (row.component, row.stack, row.kind, row.role))
-            statistics.append(
-                {
-                    "metric": metric,
-                    "statistic": name,
-                    "meaning": statistic.meaning,
-                    **_without_depth(beside_chance(rows)),
-                    "furthest": extreme
-                    and {"tensor": extreme.tensor, "value": extreme.value, "chance": extreme.chance},
-                    "kinds": {
-                        kind: _without_depth(beside_chance(group))
-                        for kind, group in grouped(rows, lambda row: row.kind).items()
-                    },
-                    "groups": [
-                        dict(zip(("component", "stack", "kind", "role"), key, strict=True))
-                        | beside_chance(group)
-                        for key, group in groups.items()
-                    ],
-                }
-            )
-    about = {key: value for key, value in result.metadata.items() if key not in ("key", "metrics")}
+    conclusions = conclude(result)
     return {
         "path": result.path and str(result.path),
         "reused": result.reused,
-        **about,
-        "statistics": statistics,
+        **conclusions.data,
+        "remarks": conclusions.remarks,
+        "findings": [asdict(finding) for finding in conclusions.findings],
+        **{key: value for key, value in result.metadata.items() if key not in ("key", "metrics")},
+        "failures": result.failures | conclusions.failures,
+        "statistics": [_statistic(result, *key) for key in result.statistics if measured(result, *key)],
     }
 
 
-def _without_depth(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("layers", "by_layer")}
+def _statistic(result: Result, metric: str, name: str) -> dict[str, Any]:
+    rows, statistic = measured(result, metric, name), result.statistics[metric, name]
+    extreme = furthest(rows, statistic)
+    kinds = grouped(rows, lambda row: row.kind)
+    roles = grouped(rows, lambda row: (row.component, row.stack, row.kind, row.role))
+    return {
+        "metric": metric,
+        "statistic": name,
+        "meaning": statistic.meaning,
+        **beside_chance(rows),
+        "furthest": extreme and {"tensor": extreme.tensor, "value": extreme.value, "chance": extreme.chance},
+        "kinds": {kind: beside_chance(group) for kind, group in kinds.items()},
+        "groups": [
+            dict(zip(("component", "stack", "kind", "role"), place, strict=True))
+            | beside_chance(group)
+            | {"by_layer": by_layer(group)}
+            for place, group in roles.items()
+        ],
+    }

@@ -11,15 +11,17 @@ from terrain.errors import TerrainError, first_line
 from terrain.files import atomic_path
 from terrain.sources.local import listing
 from terrain.sources.selection import select
-from terrain.sources.source import Source
+from terrain.sources.source import Download, Source
 
 
 class Unavailable(TerrainError):
     """The Hub cannot be reached, or does not give this repository out."""
 
 
-def from_hub(repo: str, inside: str, revision: str | None, component: str | None, download: bool) -> Source:
-    """Fetch one set of weights at one commit. Without `download`, safetensors files stay remote."""
+def from_hub(
+    repo: str, inside: str, revision: str | None, component: str | None, download: Download
+) -> Source:
+    """Fetch one set of weights at one commit."""
     ref = revision or "main"
     cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
     pointer = cache / "refs" / ref
@@ -28,10 +30,8 @@ def from_hub(repo: str, inside: str, revision: str | None, component: str | None
     def build(commit: str, names: Collection[str], fetch: Callable[[str], Path]) -> Source:
         snapshot = cache / "snapshots" / commit
         chosen = select(f"{repo}/{inside}".rstrip("/"), names, inside, component, fetch)
-        files = [
-            fetch(name) if download or not name.endswith(".safetensors") else snapshot / name
-            for name in chosen.weights
-        ]
+        remote = {"all": (), "headers": (".safetensors",), "config": ("",)}[download]
+        files = [snapshot / name if name.endswith(remote) else fetch(name) for name in chosen.weights]
         name = "-".join(filter(None, [repo.rpartition("/")[2], *inside.split("/")]))
         suffix = f"@{revision}" if revision else ""
         return Source(

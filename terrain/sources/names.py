@@ -9,7 +9,7 @@ from pathlib import Path
 from terrain.errors import TerrainError, unknown
 from terrain.sources.local import from_path
 from terrain.sources.selection import is_weights
-from terrain.sources.source import Preset, Source
+from terrain.sources.source import Download, Preset, Source
 
 
 def resolve(
@@ -19,7 +19,7 @@ def resolve(
     revision: str | None = None,
     subfolder: str | None = None,
     component: str | None = None,
-    download: bool = True,
+    download: Download = "all",
 ) -> Source:
     """Resolve a path, a preset or `owner/repo[/subfolder or file][@revision]`, tried in that order."""
     text = os.fspath(name)

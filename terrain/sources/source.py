@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+# "headers" leaves safetensors files on the Hub, which can serve their headers alone; "config" leaves all weights.
+Download = Literal["all", "headers", "config"]
 
 
 @dataclass(frozen=True)

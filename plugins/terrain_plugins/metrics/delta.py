@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 from terrain import Difference, Matrix, Statistic, Undefined, Value, effective_rank, metric
 
+SMALLEST_STEP = {"float16": 2.0**-24, "float8_e4m3fn": 2.0**-9, "float8_e5m2": 2.0**-16}
 RAW_COSINE = Statistic("Cosine of the flattened matrices")
 
 
 @metric(
     "tensor_pair",
     relative_change=Statistic("‖B−A‖/‖A‖", headline=6),
+    changed_share=Statistic("Share of values that differ by more than a change of type explains"),
     rank=Statistic(
         "Rank of B−A above the weights' rounding noise: a merged LoRA has a low one", relative=True
     ),
@@ -20,8 +22,10 @@ def delta(a: Matrix, b: Matrix) -> Iterator[Value]:
     """The size and the rank of the difference."""
     if a.shape != b.shape:
         raise Undefined(f"the shapes differ: {list(a.shape)} and {list(b.shape)}")
+    changed = count_changed(a, b)
+    yield Value("changed_share", changed / a.size)
     if not (a.finite and b.finite):
-        if same_values(a, b):
+        if not changed:
             yield Value("relative_change", 0, note="the same values, NaN or infinite ones included")
         raise Undefined("there are NaN or infinite values")
     change = Difference(b, a)
@@ -44,7 +48,18 @@ def delta(a: Matrix, b: Matrix) -> Iterator[Value]:
     yield Value("effective_rank", effective_rank(change.singular_values[:rank]))
 
 
-def same_values(a: Matrix, b: Matrix) -> bool:
-    xp = a.xp
-    pairs = zip(a.blocks(), b.blocks(), strict=True)
-    return all(bool(xp.all((x == y) | (xp.isnan(x) & xp.isnan(y)))) for x, y in pairs)
+def count_changed(a: Matrix, b: Matrix) -> int:
+    """Values that differ. Between two types, a value and its rounding to the coarser are the same."""
+    xp, types = a.xp, {w.weight.stored.dtype: w.weight.stored.roundoff or 0.0 for w in (a, b)}
+    # Near zero, a type's steps stop shrinking.
+    floor = max(SMALLEST_STEP.get(name, 0.0) for name in types)
+    same = 0
+    for x, y in zip(a.blocks(), b.blocks(), strict=True):
+        equal = x == y
+        if len(types) > 1:
+            error = max(types.values()) * xp.minimum(xp.abs(x), xp.abs(y))
+            equal |= xp.abs(x - y) <= xp.clip(error, floor, None)
+        if not (a.finite and b.finite):
+            equal |= xp.isnan(x) & xp.isnan(y)
+        same += int(xp.count_nonzero(equal))
+    return a.size - same
