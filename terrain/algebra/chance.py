@@ -29,7 +29,7 @@ def once(function: F) -> F:
 
 def _draws(side: int) -> int:
     """Small matrices vary most, and cost least."""
-    return int(np.clip(4096 // side, 7, 63)) | 1
+    return 127 if side <= 96 else max(7, 2048 // side)
 
 
 def gaussian_spectra(shape: tuple[int, int], rank: int | None = None) -> Vector:

@@ -36,8 +36,9 @@ def _parts(result: Result, show: str | None, width: int) -> Iterator[RenderableT
     yield from (text(remark, "" if index else "bold") for index, remark in enumerate(conclusions.remarks))
     yield from _pairing(result)
     keys = _named(result, show) if show else headlines(result)
+    yield text("")
     yield text(
-        "\nMean / chance, ↑↓ where most are beyond chance, and the trend from first layer to last", "dim"
+        "Mean / chance, ↑↓ where most are beyond chance, and the trend from first layer to last", "dim"
     )
     columns = max(1, (width - 20) // _CELL)
     scope = {key: result.metadata["metrics"][key[0]]["on"] for key in keys}
@@ -172,4 +173,4 @@ def _standing_out(result: Result, keys: Sequence[Key]) -> Iterator[RenderableTyp
         yield text("")
         yield table(["What stands out", "beyond chance", "furthest"], lines)
     if level:
-        yield text(f"At chance throughout: {', '.join(level)}")
+        yield text(f"Nowhere beyond chance: {', '.join(level)}")

@@ -1,13 +1,12 @@
 """Singular values, and what they say about a matrix."""
 
-import math
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from terrain import Matrix, Statistic, Undefined, Value, effective_rank, gaussian_spectra, metric, once
+from terrain_plugins.metrics._marchenko_pastur import EDGE_SIDE, edge_over_median, gaussian_tails
 from terrain_plugins.metrics._tail import fit_tail
 
 RESOLVED_CONDITION = 3e5  # a float64 Gram matrix gives five digits of the condition number up to here
@@ -38,7 +37,8 @@ def spectrum(w: Matrix) -> Iterator[Value]:
         yield Value("rank", 0, min(*w.shape, w.factor_rank or w.size), 0)
         raise Undefined("the matrix is all zeros")
     chances = chance_levels(*sorted(w.shape), w.factor_rank)
-    for name, value in describe(sigma, max(w.shape), w.rank_threshold).items():
+    noise = w.rank_threshold
+    for name, value in (describe(sigma, max(w.shape), noise) | describe_tail(sigma, noise)).items():
         note = None
         if value is None:
             note = "too few distinct singular values" if "alpha" in name else "σmin is within rounding noise"
@@ -52,7 +52,6 @@ def describe(sigma: NDArray[np.float64], long_side: int, noise: float) -> dict[s
     resolved = sigma[sigma > noise]
     energy = np.cumsum((sigma / sigma[0]) ** 2)
     edge = np.median(sigma) * edge_over_median(len(sigma) / long_side)
-    fit = fit_tail(resolved) if len(resolved) > 1 and sigma[0] - resolved[-1] > noise else (None,) * 3
     return {
         "rank": len(resolved),
         "stable_rank": energy[-1],
@@ -60,27 +59,27 @@ def describe(sigma: NDArray[np.float64], long_side: int, noise: float) -> dict[s
         "condition_number": sigma[0] / sigma[-1] if len(resolved) == len(sigma) else None,
         "rank_90": int(np.searchsorted(energy, 0.9 * energy[-1] * (1 - 1e-12))) + 1,
         "outliers": int(np.count_nonzero(resolved > edge)),
-        **dict(zip(("alpha", "alpha_ks", "alpha_tail"), fit, strict=True)),
     }
 
 
-@cache
-def edge_over_median(ratio: float) -> float:
-    """The largest singular value of the Marchenko–Pastur law over its median."""
-    angles = np.linspace(0, math.pi, 4097)
-    squares = 1 + ratio - 2 * math.sqrt(ratio) * np.cos(angles)
-    middles = (angles[1:] + angles[:-1]) / 2
-    mass = np.cumsum(np.sin(middles) ** 2 / (1 + ratio - 2 * math.sqrt(ratio) * np.cos(middles)))
-    return (1 + math.sqrt(ratio)) / math.sqrt(np.interp(mass[-1] / 2, mass, squares[1:]))
+def describe_tail(sigma: NDArray[np.float64], noise: float) -> dict[str, float | None]:
+    resolved = sigma[sigma > noise]
+    fit = fit_tail(resolved) if len(resolved) > 1 and sigma[0] - resolved[-1] > noise else (None,) * 3
+    return dict(zip(("alpha", "alpha_ks", "alpha_tail"), fit, strict=True))
 
 
 @once
 def chance_levels(short: int, long: int, rank: int | None) -> dict[str, tuple[float, float]]:
     """Each statistic's centre and spread over Gaussian matrices: the median where draws are skewed."""
-    draws = [describe(sigma, long, 0.0) for sigma in gaussian_spectra((short, long), rank)]
+    spectra = gaussian_spectra((short, long), rank)
+    tails = spectra if rank or short <= EDGE_SIDE else gaussian_tails(short, long)
+    draws = [
+        *(describe(sigma, long, 0.0) for sigma in spectra),
+        *(describe_tail(tail, 0.0) for tail in tails),
+    ]
     levels = {}
-    for name in draws[0]:
-        if values := [value for draw in draws if (value := draw[name]) is not None]:
+    for name in {name for draw in draws for name in draw}:
+        if values := [value for draw in draws if (value := draw.get(name)) is not None]:
             centre = np.median(values) if name.startswith(("alpha", "condition")) else np.mean(values)
             levels[name] = float(centre), float(np.std(values, ddof=1))
     return levels

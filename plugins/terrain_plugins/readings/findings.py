@@ -44,7 +44,7 @@ def dead_units(result: Result) -> Iterator[Finding]:
     sizes = head_sizes(result)
     for statistic in ("dead_rows", "dead_columns"):
         for row in measured(result, "dead_neurons", statistic):
-            if not row.value or not has_neurons(row):
+            if not row.value or not has_neurons(result, row):
                 continue
             dead = [int(index) for index in result.values(row)]
             size = (
@@ -76,10 +76,10 @@ def head_sizes(result: Result) -> dict[object, int]:
 def duplicated_neurons(result: Result) -> Iterator[Finding]:
     dead = {row.address: row for row in measured(result, "dead_neurons", "dead_rows")}
     for row in measured(result, "health", "duplicate_rows"):
-        if row.value and has_neurons(row) and math.prod(result.shape(row)[1:]) >= SMALLEST_SIDE:
+        if row.value and has_neurons(result, row) and math.prod(result.shape(row)[1:]) >= SMALLEST_SIDE:
             zeros = set(result.values(dead[row.address]) if row.address in dead else ())
             if copies := [int(index) for index in result.values(row) if index not in zeros]:
-                text = f"an earlier neuron is repeated exactly by {listed('neuron', copies)}, which adds nothing new."
+                text = f"an earlier neuron is repeated by {listed('neuron', copies)}, adding nothing new."
                 yield Finding("duplicated neurons", row.tensor, text)
 
 
@@ -104,7 +104,7 @@ def collapsed_ranks(result: Result) -> Iterator[Finding]:
     for row in measured(result, "spectrum", "effective_rank"):
         used, chance = row.value or 0, row.chance or 0
         if (
-            has_neurons(row)
+            has_neurons(result, row)
             and chance >= SMALLEST_SIDE
             and min(used, ranks[row.address] or 0) < COLLAPSE * chance
         ):
@@ -120,7 +120,7 @@ def stray_layers(result: Result) -> Iterator[Finding]:
     rows = (r for r in measured(result, "spectrum", "frobenius_norm") if r.value and r.layer is not None)
     for series in grouped(rows, lambda row: row.address._replace(layer=None)).values():
         series.sort(key=lambda row: row.layer or 0)
-        if len(series) < 4 or not has_neurons(series[0]):
+        if len(series) < 4 or not has_neurons(result, series[0]):
             continue
         scales = [math.log((row.value or 1) / math.sqrt(math.prod(result.shape(row)))) for row in series]
         usual = median_low(abs(b - a) for a, b in pairwise(scales))
@@ -131,13 +131,13 @@ def stray_layers(result: Result) -> Iterator[Finding]:
             end = index in (0, len(series) - 1)
             if gaps[0] * gaps[1] > 0 and abs(gap) > max(math.log(JUMP) * (2 if end else 1), STEPS * usual):
                 size = f"{math.exp(abs(gap)):.3g} times {'larger' if gap > 0 else 'smaller'}"
-                text = f"its weights are {size} than those of the layers beside it, as after a bad merge or update."
+                text = f"its weights are {size} than in the layers beside it, as after a bad merge or update."
                 yield Finding("stray layer", row.tensor, text)
 
 
-def has_neurons(row: Row) -> bool:
-    """Unused tokens and positions are normal in an embedding table."""
-    return row.kind != "embedding"
+def has_neurons(result: Result, row: Row) -> bool:
+    """Unused tokens and positions are normal in an embedding table, and so is a mask token of zeros."""
+    return row.kind != "embedding" and result.shape(row)[0] > 1
 
 
 def listed(noun: str, indices: Sequence[int]) -> str:

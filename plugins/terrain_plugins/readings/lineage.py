@@ -53,7 +53,8 @@ class Pair:
         if not self.aligned or self.aligned.beyond != 1:
             return False
         value, chance = self.aligned.value or 0, self.aligned.chance or 0
-        return (value - chance) / (1 - chance) > 2 * abs(self.raw.value or 0)
+        # Nearer to 1 than to chance: a mean that all neurons share lifts unrelated matrices a little.
+        return (value - chance) / (1 - chance) > max(0.5, 2 * abs(self.raw.value or 0))
 
 
 @reading
@@ -105,17 +106,22 @@ def decide(result: Result, pairs: list[Pair]) -> tuple[str | None, str]:
         moved, changed = sum(pair.moved for pair in pairs), sum(pair.changed for pair in pairs)
         # A rotation or shuffle shows in half of the matrices even after training has moved their spectra.
         verdict = "transformed" if 4 * moved > changed else "fine-tuned"
+    elif 10 * sum(pair.close for pair in pairs) > len(pairs):
+        return verdict, "neither derives from the other, though a faint likeness suggests a shared start"
     return verdict, MEANINGS[verdict] + ("" if pairs else "; no two matrices have the same shape")
 
 
 def related(pairs: list[Pair]) -> bool:
-    """Most of a stack is beyond chance, or all of a layer. A stray matrix or two may share only a mean."""
-    stacks = grouped([pair.raw for pair in pairs], lambda row: (row.component, row.stack))
-    layers = grouped([pair.raw for pair in pairs], lambda row: (row.component, row.stack, row.layer))
-    beyond = {pair.raw.position for pair in pairs if pair.close or pair.moved}
-    return any(
-        2 * sum(row.position in beyond for row in rows) > len(rows) for rows in stacks.values()
-    ) or any(len(rows) > 3 and all(row.position in beyond for row in rows) for rows in layers.values())
+    """Most matrices are beyond chance, or a whole layer is nearer to a copy than to chance.
+
+    A faint likeness in a minority is not enough: two trainings from one random seed leave that much.
+    """
+    copies = {
+        pair.raw.position for pair in pairs if pair.moved or (pair.close and (pair.raw.value or 0) > 0.5)
+    }
+    layers = grouped([pair.raw for pair in pairs], lambda row: (row.component, row.stack, row.layer)).values()
+    copied_layer = any(len(rows) > 3 and all(row.position in copies for row in rows) for rows in layers)
+    return copied_layer or 2 * sum(pair.close or pair.moved for pair in pairs) > len(pairs)
 
 
 def counts(result: Result, pairs: list[Pair]) -> dict[str, Any]:
