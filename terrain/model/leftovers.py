@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from terrain.model.matching import Name
 from terrain.model.node import is_number
-from terrain.model.sites import Address, Site, Weight
+from terrain.model.sites import Address, Mismatch, Site, Weight
 
 _TRANSPOSED = re.compile(r"conv_?tr|transposed?_?conv|deconv", re.IGNORECASE)
+# Weight normalisation stores a kernel's direction as `weight_v` or `original1`, and its length apart.
+_KERNELS = ("weight", "kernel", "weight_v", "original1")
 _ALIASES = {"gamma": "weight", "beta": "bias"}
 
 
@@ -20,15 +22,28 @@ def biases(sites: Sequence[Site], weights: Mapping[Name, Weight], claimed: set[s
         found = {}
         for role, weight in site.weights.items():
             *module, last = names[weight.key]
-            bias = weights.get((*module, last.replace("weight", "bias")))
-            if site.skip or not bias or bias.key in claimed or bias.is_matrix:
+            bias = weights.get((*module, last.replace("weight", "bias").replace("gamma", "beta")))
+            if site.skip or not bias or bias.key in claimed or len(bias.shape) != 1:
                 continue
-            steps = [step for step in weight.steps if step[0] != "reshape" and step != ("transpose", (1, 0))]
-            bias = replace(bias, steps=tuple(steps)) if all(isinstance(s, slice) for _, s in steps) else None
-            if bias and bias.stored.shape and bias.shape == weight.shape[:1]:
+            if bias := _rows_of(bias, weight):
                 found[f"{site.kind}.{role}.bias".removeprefix("other.")] = bias
         if found:
             yield Site(site.stack, "other", site.layer, found, site.expert, component=site.component)
+
+
+def _rows_of(bias: Weight, weight: Weight) -> Weight | None:
+    """The bias under the same choice and order of rows as the weight; None if the view is not of that kind."""
+    steps = [step for step in weight.steps if step[0] != "reshape" and step != ("transpose", (1, 0))]
+    if any(method == "reshape" and len(shape) > 1 and shape[-1] == -1 for method, shape in weight.steps):
+        view = replace(bias, steps=(("reshape", (-1, 1)), *weight.steps, ("reshape", (-1,))))
+    elif all(isinstance(argument, slice) for _, argument in steps):
+        view = replace(bias, steps=tuple(steps))
+    else:
+        return None
+    try:
+        return view if view.shape == weight.shape[:1] else None
+    except Mismatch:
+        return None
 
 
 def leftovers(
@@ -99,7 +114,7 @@ def _views(
     shape, text = weight.shape, ".".join(name)
     if len(shape) == 3 and "expert" in text.lower():
         yield from (("other", expert, weight[expert]) for expert in range(shape[0]))
-    elif len(shape) > 2 and name[-1] in ("weight", "kernel") and "norm" not in text.lower()[-20:]:
+    elif len(shape) > 2 and name[-1] in _KERNELS and "norm" not in text.lower()[-20:]:
         fed_by_columns = bias and bias.shape == shape[1:2] != shape[:1]
         if transposed or fed_by_columns or _TRANSPOSED.search(text):
             weight = weight.transpose(1, 0, *range(2, len(shape)))

@@ -65,8 +65,9 @@ class Node:
 
     @property
     def weight(self) -> Weight:
-        """The tensor of this name, or else this module's `weight`."""
-        return self.tree.get(None) or self.tree.get("weight", {}).get(None) or Weight(self.path)
+        """The tensor of this name, or else this module's `weight`, which old norms call `gamma`."""
+        own = self.tree.get("weight") or self.tree.get("gamma") or {}
+        return self.tree.get(None) or own.get(None) or Weight(self.path)
 
     # The config
 
@@ -162,6 +163,10 @@ class Node:
             self.context.conflicts.append(f"{heads} heads do not divide the {rows} query rows of {self.path}")
             heads = None
         return replace(site, heads=heads)
+
+    def projections(self, **roles: Part) -> Site:
+        """Attention weights outside a block of q, k, v and o, such as a gate. They are measured one by one."""
+        return self._site("attention", roles)
 
     def mlp(self, expert: int | None = None, **roles: Part) -> Site:
         """Feed-forward weights: `up`, `down`, and `gate` where the MLP is gated."""

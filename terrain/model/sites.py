@@ -82,6 +82,10 @@ class Weight:
     def __getitem__(self, index: Any) -> "Weight":
         return self._then("__getitem__", index)
 
+    def __sub__(self, offset: float) -> "Weight":
+        """For a norm whose gain is stored with a constant added."""
+        return self._then("__sub__", float(offset))
+
     def split(self, parts: int | Sequence[int]) -> list["Weight"]:
         """Blocks of rows: a number of equal ones, or their sizes."""
         if not self:

@@ -16,8 +16,10 @@ def bert(model: Node) -> Iterator[Site]:
         yield layer["attention"].attention(*projections)
         yield layer["crossattention"].attention(*projections, cross=True)
         yield layer.mlp(up="intermediate.dense", down="output.dense")
+        yield layer.other(norm1="attention.output.LayerNorm", norm2="output.LayerNorm")
     tables = model["embeddings"].at("encoder")
     yield tables.embedding(
         token="word_embeddings", position="position_embeddings", type="token_type_embeddings"
     )
+    yield tables.other(first_norm="LayerNorm")
     yield model.at("encoder").other(pooler="pooler.dense")
