@@ -53,8 +53,12 @@ def describe(
     context = Context(heads, checkpoint.flattened, checkpoint.update)
     matcher = Matcher(adapters, checkpoint.config, context)
     layout = Layout(skipped=dict(checkpoint.skipped), failures=matcher.failures)
-    for component, weights in _components(checkpoint, adapters, context, layout.skipped).items():
+    groups, prefixes = _components(checkpoint, adapters, context, layout.skipped)
+    for component, weights in groups.items():
         matches = matcher.match(weights)
+        if component and matches:  # one prefix holds a UNet in some files and a transformer in others
+            own = matches[0].plugin.value.components.get(prefixes[component])
+            component = own if own and own not in groups else component
         layout.adapters |= {match.plugin.name: match.plugin.version for match in matches}
         roots = _name_rivals(matches)
         sites = [replace(site, component=roots[m.root]) for m in matches for site in m.sites]
@@ -74,11 +78,12 @@ def describe(
 
 def _components(
     checkpoint: Checkpoint, adapters: Sequence[Plugin[Adapter]], context: Context, skipped: dict[str, str]
-) -> dict[str | None, dict[Name, Weight]]:
-    """Split a file that holds several models by the prefixes that adapters declare."""
+) -> tuple[dict[str | None, dict[Name, Weight]], dict[str, str]]:
+    """The weights and the prefix of each model in a file, by the prefixes that adapters declare."""
     declared = {f"{p}.": name for plugin in adapters for p, name in plugin.value.components.items()}
     prefixes = tuple(sorted(declared, key=len, reverse=True))
     groups: dict[str | None, dict[Name, Weight]] = defaultdict(dict)
+    found = {}
     for key in sorted(checkpoint.tensors, key=_natural_order):
         name, component = _WRAPPERS.sub("", _WRAPPERS.sub("", checkpoint.names.get(key, key))), None
         if name.startswith(prefixes):
@@ -87,6 +92,7 @@ def _components(
             if component is None:
                 skipped[key] = f"a second copy of the weights, under {prefix}"
                 continue
+            found[component] = prefix.removesuffix(".")
         parts = tuple(context.parts(name))
         if not parts or parts in groups[component]:
             parts = (key, "")
@@ -94,7 +100,7 @@ def _components(
     models = [name for name, weights in groups.items() if any(w.is_matrix for w in weights.values())]
     if len(models) == 1 and models[0] and None not in groups:
         groups[None] = groups.pop(models[0])
-    return groups
+    return groups, found
 
 
 def _natural_order(key: str) -> list[str]:

@@ -122,7 +122,7 @@ def _views(
     elif sum(n > 1 for n in shape) < 2:
         yield "other", None, weight if len(shape) == 1 else weight.reshape(-1)
     else:
-        table = re.search(r"embed\w*(\.weight)?$|lm_head", text, re.IGNORECASE)
+        table = re.search(r"(embed(?!der)\w*|lm_head)(\.weight)?$", text, re.IGNORECASE)
         matrix = weight.squeeze()
         yield (
             "embedding" if table else "other",

@@ -69,6 +69,11 @@ class Node:
         own = self.tree.get("weight") or self.tree.get("gamma") or {}
         return self.tree.get(None) or own.get(None) or Weight(self.path)
 
+    @property
+    def partial(self) -> bool:
+        """The file is a LoRA, so that any weight may be missing."""
+        return self.context.partial
+
     # The config
 
     def section(self, *paths: str) -> "Node":

@@ -9,8 +9,11 @@ PRESETS = {
     "clip-vit-bigg14": Preset("laion/CLIP-ViT-bigG-14-laion2B-39B-b160k"),
 }
 COMPONENTS = {
-    **dict.fromkeys(["cond_stage_model", "conditioner.embedders.0", "text_encoder"], "text_encoder"),
-    **dict.fromkeys(["conditioner.embedders.1", "text_encoder_2"], "text_encoder_2"),
+    **dict.fromkeys(
+        ["cond_stage_model", "conditioner.embedders.0", "text_encoders.clip_l", "text_encoder"],
+        "text_encoder",
+    ),
+    **dict.fromkeys(["conditioner.embedders.1", "text_encoders.clip_g", "text_encoder_2"], "text_encoder_2"),
 }
 # Head counts of the published towers by width and depth. Wide vision towers have heads of 72, 80 and 104.
 KNOWN_HEADS = {
@@ -53,6 +56,7 @@ def tower(model: Node, stack: str) -> Iterator[Site]:
         yield layer.mlp(up="mlp.fc1|mlp.c_fc", down="mlp.fc2|mlp.c_proj")
         yield layer.other(norm1="layer_norm1|ln_1", norm2="layer_norm2|ln_2")
     top = model.at(stack)
+    yield top.skip("positions or a mask, not a weight", "embeddings.position_ids", "attn_mask")
     yield top.conv(patch="embeddings.patch_embedding|conv1")
     yield top.embedding(
         token="embeddings.token_embedding|token_embedding",

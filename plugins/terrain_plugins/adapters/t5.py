@@ -12,7 +12,7 @@ PRESETS = {
 DEPTHS = {"encoder": "num_layers", "decoder": "num_decoder_layers|num_layers"}
 
 
-@adapter("t5", "mt5", "umt5", presets=PRESETS)
+@adapter("t5", "mt5", "umt5", presets=PRESETS, components={"text_encoders.t5xxl": "t5xxl"})
 def t5(model: Node) -> Iterator[Site]:
     # The config's tie_word_embeddings cannot be trusted, so ties are left to the tensors.
     yield model.at("encoder").embedding(token="shared|encoder.embed_tokens")
@@ -30,3 +30,7 @@ def t5(model: Node) -> Iterator[Site]:
             yield cross.skip("never used by the model", "relative_attention_bias")
             mlp = layer["layer.2.DenseReluDense|layer.1.DenseReluDense"]
             yield mlp.mlp(up="wi|wi_1", gate="wi_0", down="wo")
+            yield layer.other(norm1="layer.0.layer_norm", norm2="layer.2.layer_norm|layer.1.layer_norm")
+            if "layer.2" in layer:
+                yield layer.other(cross_attention_norm="layer.1.layer_norm")
+        yield model[stack].at(stack).other(norm="final_layer_norm")
