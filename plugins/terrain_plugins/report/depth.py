@@ -1,0 +1,87 @@
+"""Each statistic from the first layer to the last, in its chance band."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import terrain
+from terrain import Result, Row, Statistic
+
+from .figure import Figure, Panel, View, figure
+from .numbers import Key, matrices, name, ordered_keys, rounded
+from .places import Depths
+
+SPREADS = 4  # as in Statistic.beyond
+BAND = "The dashed line is chance and the band its reach: a point outside its band is beyond chance."
+
+
+def depth_figure(result: Result, depths: Depths) -> list[Figure]:
+    keys = ordered_keys(result)
+    if not depths.unets:
+        views = (_view(result, depths, key) for key in keys)
+        return figure(
+            "depth", "Through the layers", f"A line for each role, first layer to last. {BAND}", views
+        )
+    keys.sort(key=lambda key: result.metadata["metrics"][key[0]]["on"] != "attention")
+    guide = f"Blocks in the order that an image meets them: down to the bottleneck, and up again. {BAND}"
+    return figure("path", "The down, mid and up path", guide, (_view(result, depths, key) for key in keys))
+
+
+def _view(result: Result, depths: Depths, key: Key) -> View:
+    statistic, rows = result.statistics[key], matrices(result, terrain.measured(result, *key))
+    per_block = result.metadata["metrics"][key[0]]["on"] == "attention"
+    tracks = depths.tracks(rows)
+    main = {track: found for track, found in tracks.items() if track.kind not in ("embedding", "other")}
+    panels: list[Panel] = []
+    for track, found in (main or tracks).items():
+        series = [
+            {"name": key[0] if per_block else role, **_series(terrain.grouped(own, depths.x), statistic)}
+            for role, own in terrain.grouped(found, lambda row: row.role).items()
+        ]
+        panels.append({"type": "lines", **depths.axis(track), "yTitle": key[1], "series": series})
+    if not panels:  # a model without an adapter has no layers
+        points = _series({index: [row] for index, row in enumerate(rows)}, statistic)
+        panels.append(
+            {
+                "type": "lines",
+                "title": "Tensors outside any layer",
+                "xTitle": "tensor (point at one for its name)",
+                "yTitle": key[1],
+                "series": [{"name": key[1], **points}],
+            }
+        )
+    averaged = {"heads": any(r.head is not None for r in rows), "experts": any(r.expert for r in rows)}
+    means = " and ".join(what for what, present in averaged.items() if present)
+    caption = statistic.meaning + (f" (the mean over a layer's {means})" if means else "")
+    return View(name(key), caption, panels)
+
+
+def _series(points: dict[int, list[Row]], statistic: Statistic) -> dict[str, Any]:
+    places = sorted(points)
+    means = [terrain.beside_chance(points[x]) for x in places]
+    series = {
+        "x": places,
+        "y": [rounded(mean["value"], 5) for mean in means],
+        "text": [_label(points[x]) for x in places],
+    }
+    if any(mean["chance"] is not None for mean in means):
+        series["chance"] = [rounded(mean["chance"], 5) for mean in means]
+        series["reach"] = [
+            rounded(reach(points[x], mean["chance"], statistic), 3)
+            for x, mean in zip(places, means, strict=True)
+        ]
+    return series
+
+
+def reach(rows: Sequence[Row], chance: float | None, statistic: Statistic) -> float | None:
+    """How far from chance a value may lie without being beyond it."""
+    if chance is None:
+        return None
+    least = statistic.least_effect * (abs(chance) if statistic.relative else 1)
+    return max(SPREADS * fmean(row.chance_sd or 0 for row in rows), least)
+
+
+def _label(rows: Sequence[Row]) -> str:
+    first = rows[0]
+    other = f" against {first.other_tensor}" if first.other_tensor not in (None, first.tensor) else ""
+    return first.tensor + other + (f" (mean of {len(rows)})" if len(rows) > 1 else "")

@@ -1,0 +1,75 @@
+"""Where a row lies on a depth axis. A UNet's down, mid and up stacks make one axis."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import terrain
+from terrain import Result, Row
+
+from .numbers import kind_name
+
+PATH = ("down", "mid", "up")
+KINDS = ("attention", "cross_attention", "mlp", "conv", "embedding", "other")
+
+
+@dataclass(frozen=True)
+class Track:
+    """The layers of one kind in one stack. `stack` is None for a UNet's whole path."""
+
+    component: str | None
+    stack: str | None
+    kind: str
+
+    @property
+    def title(self) -> str:
+        return " ".join(filter(None, [self.component, self.stack, kind_name(self.kind)]))
+
+
+class Depths:
+    """The tracks of one result."""
+
+    def __init__(self, result: Result) -> None:
+        places = result.table.group_by(["component", "stack", "kind"], use_threads=False)
+        found = places.aggregate([("layer", "max")]).to_pylist()
+        self._lengths: dict[tuple[str | None, str], dict[str | None, int]] = defaultdict(dict)
+        stacks = defaultdict(set)
+        for place in found:
+            if place["layer_max"] is not None:
+                self._lengths[place["component"], place["kind"]][place["stack"]] = place["layer_max"] + 1
+                stacks[place["component"]].add(place["stack"])
+        self.unets = {component for component, names in stacks.items() if {"down", "up"} <= names}
+        self._order = list(dict.fromkeys((place["component"], place["stack"]) for place in found))
+
+    def _on_path(self, row: Row) -> bool:
+        return row.component in self.unets and row.stack in PATH
+
+    def tracks(self, rows: Iterable[Row]) -> dict[Track, list[Row]]:
+        """The rows that have a layer, by stack and then by kind."""
+        groups = terrain.grouped(
+            (row for row in rows if row.layer is not None),
+            lambda row: (row.component, None if self._on_path(row) else row.stack, row.kind),
+        )
+
+        def order(place: tuple[str | None, str | None, str]) -> tuple[int, int]:
+            stack = place[:2] if place[:2] in self._order and place[1] else (place[0], "down")
+            return self._order.index(stack) if stack in self._order else -1, KINDS.index(place[2])
+
+        return {Track(*place): groups[place] for place in sorted(groups, key=order)}
+
+    def x(self, row: Row) -> int:
+        before = PATH[: PATH.index(row.stack or "")] if self._on_path(row) else ()
+        lengths = self._lengths[row.component, row.kind]
+        return (row.layer or 0) + sum(lengths.get(stack, 0) for stack in before)
+
+    def axis(self, track: Track) -> dict[str, Any]:
+        """A panel's title, its axis's name, and for a UNet where each part of the path starts and ends."""
+        if track.stack is not None or track.component not in self.unets:
+            return {"title": track.title, "xTitle": "layer"}
+        zones, start = [], 0
+        for stack in PATH:
+            if length := self._lengths[track.component, track.kind].get(stack):
+                zones.append({"name": stack, "from": start - 0.5, "to": start + length - 0.5})
+                start += length
+        return {"title": track.title, "xTitle": "block, in order of execution", "zones": zones}

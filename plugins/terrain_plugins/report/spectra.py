@@ -1,0 +1,100 @@
+"""Singular values beside the Marchenko–Pastur law."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+import terrain
+from terrain import Result, Row
+
+from .figure import Figure, Panel, View, figure
+from .numbers import kind_name, rounded
+from .places import Depths
+
+Floats = NDArray[np.float64]
+POINTS = 20  # spaced evenly, and as many spaced by ratio, which keeps each of the largest values
+MOST_CURVES = 80  # in a panel
+MOST_PANELS = 12
+GUIDE = (
+    "Each line is one matrix's singular values, largest first, over their median. The dashed line is a random "
+    "matrix of that shape (Marchenko–Pastur): values above it on the left stand out of the noise."
+)
+
+
+def spectra_figure(result: Result, depths: Depths) -> list[Figure]:
+    rows = [row for row in result.rows("spectrum", "singular_values") if stored(result, row).any()]
+    groups = {track.title: found for track, found in depths.tracks(rows).items()}
+    loose = terrain.grouped((row for row in rows if row.layer is None), lambda row: row.kind)
+    groups |= {f"{kind_name(kind)}, outside the layers": found for kind, found in loose.items()}
+    views = []
+    for title, found in groups.items():
+        roles = terrain.grouped(found, lambda row: row.role)
+        if len(roles) > MOST_PANELS:
+            roles = {"every matrix": found}
+        views.append(View(title, "", [_panel(result, depths, *item) for item in roles.items()]))
+    return figure("spectra", "Spectra against Marchenko–Pastur", GUIDE, views)
+
+
+def stored(result: Result, row: Row) -> Floats:
+    """A row's `values`, without the cost of a Python list."""
+    values = result.table["values"][row.position].values
+    return np.zeros(0) if values is None else values.to_numpy(zero_copy_only=False)
+
+
+def _panel(result: Result, depths: Depths, title: str, rows: Sequence[Row]) -> Panel:
+    if len(rows) > MOST_CURVES:
+        title += f" ({MOST_CURVES} of {len(rows)}, evenly spaced)"
+        rows = [rows[index] for index in np.linspace(0, len(rows) - 1, MOST_CURVES).astype(int)]
+    update = result.metadata["models"][0]["update"]
+    laws: dict[tuple[int, int, int], int] = {}
+    curves = []
+    for row in rows:
+        sigma, shape = stored(result, row), result.shape(row)
+        sigma = sigma[sigma > 0] if update else sigma  # a LoRA is read against random factors of its rank
+        short, long = sorted([shape[0], math.prod(shape[1:])])
+        curves.append(
+            {
+                "text": row.tensor,
+                "depth": None if row.layer is None else depths.x(row),
+                "law": laws.setdefault((short, long, len(sigma)), len(laws)),
+                "y": _sampled(sigma),
+            }
+        )
+    references = [
+        {
+            "text": f"{short} × {long}",
+            "x": (_picks(count) + 1).tolist(),
+            "y": _sampled(law(short, long, count)),
+        }
+        for short, long, count in laws
+    ]
+    return {"type": "spectra", "title": title, "curves": curves, "laws": references}
+
+
+@cache
+def _picks(count: int) -> NDArray[np.int64]:
+    places = np.r_[np.geomspace(1, count, POINTS), np.linspace(1, count, POINTS)]
+    return np.unique(np.rint(places)).astype(np.int64) - 1
+
+
+def _sampled(sigma: Floats) -> list[float | None]:
+    """Over the median, or over the largest value where half of them are zeros."""
+    median = float(np.median(sigma))
+    scale = median if median > 1e-6 * sigma[0] else float(sigma[0])
+    return [rounded(value, 3) or None for value in (sigma[_picks(len(sigma))] / scale).tolist()]
+
+
+@cache
+def law(short: int, long: int, count: int) -> Floats:
+    """The singular values that a Gaussian matrix tends to, descending and up to scale."""
+    if count < short:
+        return terrain.gaussian_spectra((short, long), count).mean(axis=0)[:count]
+    ratio = short / long
+    sigma = np.linspace(1 + math.sqrt(ratio), 1 - math.sqrt(ratio), 4001)
+    middles = (sigma[1:] + sigma[:-1]) / 2
+    density = np.sqrt((sigma[0] ** 2 - middles**2) * (middles**2 - sigma[-1] ** 2)) / middles
+    above = np.r_[0, np.cumsum(density)] / density.sum()
+    return np.interp((np.arange(short) + 0.5) / short, above, sigma)
