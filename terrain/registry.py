@@ -1,17 +1,19 @@
 """Plugins, found through entry points and loaded when first asked for."""
 
 import inspect
+import runpy
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from terrain.errors import TerrainError, first_line, unknown
 from terrain.files import digest
 
 T = TypeVar("T")
+OWN_PACKAGE = "model-terrain"
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,19 @@ class Plugin(Generic[T]):
     def version(self) -> str:
         """The package's release and a hash of the plugin's file, which an editable install can change."""
         function: Any = getattr(self.value, "function", self.value)
-        source = Path(inspect.getsourcefile(function) or "")
+        try:
+            source = Path(inspect.getsourcefile(getattr(function, "func", function)) or "")
+        except TypeError:  # a callable object has no file
+            source = Path()
         return f"{self.package} {self.release} {digest(source.is_file() and source.read_bytes())[:8]}"
+
+
+class Fault(NamedTuple):
+    """Why a package's plugin is not in use."""
+
+    name: str
+    package: str
+    cause: str
 
 
 @dataclass
@@ -35,14 +48,14 @@ class Group(Generic[T]):
 
     noun: str
     working: dict[str, Plugin[T]] = field(default_factory=dict)
-    broken: dict[str, str] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Plugin[T]:
-        if name in self.broken:
-            raise TerrainError(f"the {self.noun} {name!r} is broken: {self.broken[name]}")
-        if name not in self.working:
-            raise unknown(self.noun, name, self.working)
-        return self.working[name]
+        if name in self.working:
+            return self.working[name]
+        for fault in (fault for fault in self.faults if fault.name == name):
+            raise TerrainError(f"the {self.noun} {name!r} is broken: {fault.cause}")
+        raise unknown(self.noun, name, self.working)
 
 
 @cache
@@ -63,19 +76,25 @@ def claims(noun: str) -> dict[str, list[EntryPoint]]:
     return found
 
 
-def load(points: list[EntryPoint], kind: type[T]) -> Plugin[T]:
-    """Load the one plugin that claims a name."""
-    packages = [_package(point.dist) for point in points]
-    if len(points) > 1:
-        raise TerrainError(f"{' and '.join(sorted(name for name, _ in packages))} claim its name; remove one")
+def _load(point: EntryPoint, kind: type[T], rivals: list[str]) -> Plugin[T]:
+    """terrain's own plugins keep their names. Of other packages that claim one name, none gets it."""
+    package, release = _package(point.dist)
+    if OWN_PACKAGE in rivals and package != OWN_PACKAGE:
+        raise TerrainError(f"terrain's own plugin keeps this name; rename the entry point in {package}")
+    if len(rivals) > 1 and package != OWN_PACKAGE:
+        raise TerrainError(f"{' and '.join(sorted(rivals))} claim its name; remove one")
     try:
-        value = points[0].load()
+        value = point.load()
     except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise TerrainError(f"{points[0].value} of {packages[0][0]} does not load ({cause})") from error
+        raise TerrainError(f"{point.value} of {package} does not load ({_cause(error)})") from error
     if not isinstance(value, kind):
-        raise TerrainError(f"{points[0].value} of {packages[0][0]} is not of type {kind.__name__}")
-    return Plugin(points[0].name, value, *packages[0])
+        advice = "" if kind.__name__ == "Command" else f"; decorate it with @terrain.{kind.__name__.lower()}"
+        raise TerrainError(f"{point.value} of {package} is not of type {kind.__name__}{advice}")
+    return Plugin(point.name, value, package, release)
+
+
+def _cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
 
 
 _GROUPS: dict[str, Group[Any]] = {}
@@ -87,9 +106,27 @@ def plugins(kind: type[T]) -> Group[T]:
     if noun not in _GROUPS:
         group: Group[T] = Group(noun)
         for name, points in claims(noun).items():
-            try:
-                group.working[name] = load(points, kind)
-            except TerrainError as error:
-                group.broken[name] = str(error)
+            packages = [_package(point.dist)[0] for point in points]
+            for point, package in zip(points, packages, strict=True):
+                try:
+                    group.working[name] = _load(point, kind, packages)
+                except TerrainError as error:
+                    group.faults.append(Fault(name, package, str(error)))
         _GROUPS[noun] = group
     return _GROUPS[noun]
+
+
+def drafts(path: str, *kinds: type[T]) -> list[Plugin[T]]:
+    """The plugins that the user's own Python file defines; or, if it defines none, those that it imports."""
+    if not Path(path).is_file():
+        raise TerrainError(f"no such file: {path}")
+    try:
+        names = runpy.run_path(path)
+    except (Exception, SystemExit) as error:
+        raise TerrainError(f"{path} does not load ({_cause(error)})") from error
+    found: list[Plugin[Any]] = [
+        Plugin(name, value, "draft", Path(path).name)
+        for name, value in names.items()
+        if isinstance(value, kinds)
+    ]
+    return [plugin for plugin in found if plugin.value.function.__module__ == names["__name__"]] or found

@@ -1,13 +1,14 @@
 """What `terrain list` shows."""
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import click
 
 from terrain.cli.screen import console, table, text
 from terrain.measure import PROFILE_SCOPES, Metric
-from terrain.model.adapter import Adapter
-from terrain.registry import Group, Plugin, plugins
+from terrain.model.adapter import Adapter, presets
+from terrain.registry import Fault, Group, Plugin, plugins
 from terrain.results.readings import Reading
 
 
@@ -18,6 +19,8 @@ def plugins_data() -> dict[str, list[dict[str, Any]]]:
     adapters, metrics, commands = plugins(Adapter), plugins(Metric), plugins(click.Command)
     readings = plugins(Reading)
     groups: list[Group[Any]] = [adapters, metrics, readings, commands]
+    faults = [(group.noun, fault) for group in groups for fault in group.faults]
+    faults += _shadowed(adapters, commands, core := _core_commands())
     return {
         "presets": [
             {
@@ -27,6 +30,7 @@ def plugins_data() -> dict[str, list[dict[str, Any]]]:
             }
             for p in adapters.working.values()
             for name, preset in p.value.presets.items()
+            if presets()[name] == preset
         ],
         "adapters": [entry(p, model_types=", ".join(p.value.model_types)) for p in adapters.working.values()],
         "metrics": [
@@ -36,11 +40,31 @@ def plugins_data() -> dict[str, list[dict[str, Any]]]:
             for p in metrics.working.values()
         ],
         "readings": [entry(p) for p in readings.working.values()],
-        "commands": [entry(p) for p in commands.working.values()],
+        "commands": [entry(p) for p in commands.working.values() if p.name not in core],
         "broken": [
-            {"name": n, "kind": g.noun, "cause": cause} for g in groups for n, cause in g.broken.items()
+            {"name": f.name, "kind": kind, "package": f.package, "cause": f.cause} for kind, f in faults
         ],
     }
+
+
+def _core_commands() -> Collection[str]:
+    context = click.get_current_context(silent=True)
+    return getattr(context.find_root().command, "commands", ()) if context else ()
+
+
+def _shadowed(
+    adapters: Group[Adapter], commands: Group[click.Command], core: Collection[str]
+) -> Iterator[tuple[str, Fault]]:
+    """Commands and presets that load, but whose names lead elsewhere."""
+    for command in commands.working.values():
+        if command.name in core:
+            yield "command", Fault(command.name, command.package, "terrain's own command keeps this name")
+    chosen = presets()
+    for adapter in adapters.working.values():
+        for name, preset in adapter.value.presets.items():
+            if chosen[name] != preset:
+                cause = f"another adapter's preset of this name leads to {chosen[name].repo}; rename one"
+                yield "preset", Fault(name, adapter.package, cause)
 
 
 def print_plugins(data: dict[str, list[dict[str, Any]]]) -> None:
