@@ -1,0 +1,172 @@
+"""Compare what an adapter's weights compute with what the library's module computed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
+from terrain.kit.tracing import Attended, Projection, Trace, Values
+from terrain.model.sites import Site
+
+_NOUNS = {"q": "queries", "k": "keys", "v": "values"}
+_TOLERANCE = 2e-3  # between unit vectors; a wrong weight is off by about 1
+_TRANSPOSE = "is transposed. terrain wants [out, in]: add `.weight.T`, or remove the `.T` that it has"
+
+
+def attention(sites: Sequence[Site], trace: Trace) -> Verdict:
+    """Head by head, each block must give the module's own queries, keys and values, and then its output."""
+    blocks = [site for site in sites if site.is_block]
+    if not blocks:
+        if trace.attentions:
+            return failed(
+                "the model computes attention and the adapter yields none; add `layer.attention(…)`"
+            )
+        return not_checked("the model has no attention")
+    verdicts = [(site, _block(site, trace)) for site in blocks]
+    for status in ("failed", "not checked"):
+        if found := [(site, verdict) for site, verdict in verdicts if verdict.status == status]:
+            site, verdict = found[0]
+            where = f"{site.address('')} ({len(found)} of {len(blocks)} blocks)".replace("  ", " ")
+            return Verdict(verdict.status, f"{where}: {verdict.message}")
+    return passed(f"queries, keys, values and output are the module's own in all {len(blocks)} blocks")
+
+
+def orientation(sites: Sequence[Site], trace: Trace) -> Verdict:
+    """Outside attention too, a row of the adapter's matrix must be a neuron of the module."""
+    count, wrong = 0, []
+    for site in (site for site in sites if site.kind in ("mlp", "other")):
+        order = {}
+        for role, weight in site.weights.items():
+            if (
+                len(weight.shape) != 2
+                or min(weight.shape) < 2
+                or not (uses := trace.uses(view := weight.read()))
+            ):
+                continue
+            count, order[role], real = count + 1, trace.projections.index(uses[0]), uses[0].weight
+            if not any(np.isin(view[0], real[row]).all() for row in np.nonzero(real == view[0, 0])[0]):
+                wrong.append(f"{role} ({weight.key}) {_TRANSPOSE}")
+        if site.kind == "mlp" and order.keys() >= {"up", "down"} and order["down"] < order["up"]:
+            wrong.append(f"the module applies {site.weights['down'].key} first; swap `up` and `down`")
+    if wrong:
+        return failed(wrong[0])
+    if not count:
+        return not_checked(trace.error or "no MLP or other named matrix took part in the run")
+    return passed(f"{count} other matrices have the module's neurons as their rows")
+
+
+def _block(site: Site, trace: Trace) -> Verdict:
+    views = {role: site.weights[role].read() for role in "qkvo"}
+    steps = [use.step for view in views.values() for use in trace.uses(view)]
+    if not steps:
+        return not_checked(trace.error or "made-up inputs do not reach it as a product of matrices")
+    if (step := min(steps)) >= len(trace.attentions):
+        return not_checked(trace.error or "the module computes no softmax attention")
+    real = trace.attentions[step]
+    size = real.q.shape[-1]
+    if site.head_size != size:
+        return failed(
+            f"the module has {real.heads} heads of {size}, and the adapter gives {site.heads or 'no count'}"
+            + (f" of {site.head_size}" if site.heads else "")
+            + ". Name the config's key in `layers(…, heads=KEY)`, or correct `attention(…, heads=N)`"
+        )
+    before, after = ([p for p in trace.projections if p.step == at] for at in (step, step + 1))
+    module = _Module(real, len(views["q"]) // size, before, after)
+    sources = {role: module.source(views[role], role) for role in "qkv"}
+    for role in (role for role in "qkv" if sources[role] is None):
+        return _diagnose(site, module, views, role)
+    cross = not np.array_equal(sources["q"], sources["k"])  # type: ignore[arg-type]
+    if cross != (site.kind == "cross_attention"):
+        origin = "another sequence than" if cross else "the same sequence as"
+        return failed(f"its keys come from {origin} its queries; pass `cross={cross}`")
+    outputs = list(module.outputs())
+    if not outputs:
+        return not_checked(
+            "q, k and v agree, but the module changes the heads' results before it projects them"
+        )
+    if any(np.array_equal(weight, views["o"]) for _, weight in outputs):
+        return passed("")
+    if any(np.array_equal(weight, views["o"].T) for _, weight in outputs):
+        return failed(f"o ({site.weights['o'].key}) {_TRANSPOSE}")
+    names = some(name for name, _ in outputs)
+    return failed(f"o ({site.weights['o'].key}) does not give the module's output; it applies {names}")
+
+
+def _diagnose(site: Site, module: "_Module", views: dict[str, Values], role: str) -> Verdict:
+    subject = f"{role} ({site.weights[role].key})"
+    if module.source(views[role].T, role) is not None:
+        return failed(f"{subject} {_TRANSPOSE}")
+    starts = [module.origin(role, head) for head in range(module.heads)]
+    for other in (other for other in "qkvo" if other != role):
+        if module.source(views[other], role) is not None:
+            return failed(
+                f"the module's {_NOUNS[role]} come from the weight given as {other}. "
+                f"Swap {role} and {other}: the order is `attention(q, k, v, o)`"
+            )
+    if not (found := list(filter(None, starts))) or len(found) < len(starts):
+        return not_checked(f"the module's {_NOUNS[role]} are not a plain projection of its input")
+    name, rows, size = found[0][0], list(dict.fromkeys(row for _, row in found)), module.real.q.shape[-1]
+    advice = "Cut that weight so"
+    if len(rows) > 1 and rows[1] - rows[0] == 3 * size:
+        advice = "It is interleaved by head: take `w.reshape(heads, 3, -1, width)[:, i].reshape(-1, width)`"
+    return failed(
+        f"{subject} does not give the module's {_NOUNS[role]}. Their heads are blocks of {size} rows "
+        f"that start at {some(map(str, rows), 4)} in {name}, seen as [out, in]. {advice}"
+    )
+
+
+@dataclass
+class _Module:
+    """One attention of the trace, with the projections that led to it and those that followed."""
+
+    real: Attended
+    heads: int
+    before: list[Projection]
+    after: list[Projection]
+
+    def _windows(self, values: Values, tokens: int) -> Iterator[Values]:
+        """As `[tokens, heads, head size]`. Joint attention has a second sequence ahead or behind."""
+        if len(values) % self.heads == 0:
+            whole = values.reshape(-1, self.heads, *values.shape[1:]).transpose(0, 2, 1, 3)
+            length, rest = divmod(tokens, len(whole))
+            if not rest and 1 < length <= whole.shape[1]:
+                for part in (whole[:, :length], whole[:, -length:]):
+                    yield part.reshape(tokens, self.heads, -1)
+
+    def source(self, view: Values, role: str) -> Values | None:
+        """The input from which this weight makes the module's queries, keys or values, if there is one."""
+        real = getattr(self.real, role)
+        count, rest = divmod(len(view), real.shape[-1])
+        if rest or not count or self.heads % count:
+            return None
+        for given in (p.given for p in self.before if p.given.shape[1] == view.shape[1]):
+            ours = np.repeat((given @ view.T).reshape(len(given), count, -1), self.heads // count, axis=1)
+            if any(_alike(ours, theirs).all() for theirs in self._windows(real, len(given))):
+                return given
+        return None
+
+    def origin(self, role: str, head: int) -> tuple[str, int] | None:
+        """The module's weight, and the row of it, that gives a head's first feature."""
+        for projection in self.before:
+            for theirs in self._windows(getattr(self.real, role), len(projection.given)):
+                rows = np.flatnonzero(_alike(projection.given @ projection.weight.T, theirs[:, head, :1]))
+                if len(rows):
+                    return projection.name, int(rows[0])
+        return None
+
+    def outputs(self) -> Iterator[tuple[str, Values]]:
+        """The matrices that the module applies to the heads' results, which may be part of a wider input."""
+        for projection in self.after:
+            for results in self._windows(self.real.out, len(projection.given)):
+                width = results[0].size
+                for columns in (slice(width), slice(-width, None)):
+                    given = projection.given[:, columns]
+                    if given.shape[1] == width and _alike(given, results.reshape(-1, width)).all():
+                        yield projection.name, projection.weight[:, columns]
+
+
+def _alike(a: Values, b: Values) -> Values:
+    """For each feature, whether it is the same over all tokens, up to the scale that a module may apply."""
+    a, b = (x / (np.linalg.norm(x.astype(float), axis=0) + 1e-300) for x in (a, b))
+    return np.linalg.norm(a - b, axis=0) < _TOLERANCE

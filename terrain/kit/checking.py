@@ -1,0 +1,76 @@
+"""Find the plugins that a name, a package or a file stands for, and check each."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from terrain import registry
+from terrain.errors import TerrainError, unknown
+from terrain.kit.adapter_checks import NAMES, check_adapter
+from terrain.kit.outcomes import Outcome, Report
+from terrain.kit.specimens import Specimen, by_default, specimen
+from terrain.measure import Metric
+from terrain.model.adapter import Adapter
+from terrain.registry import Plugin
+
+Target = str | os.PathLike[str] | Adapter | Metric
+Found = Plugin[Any] | Outcome  # a plugin, or the reason why it does not load
+_KINDS = (Adapter, Metric)
+
+
+def check(plugin: Target, *models: Any) -> Report:
+    """Check an adapter or metric: the object, its installed name, its package's name, or a `.py` file.
+
+    An adapter is tried on each of `models`: a preset, Hub id, path, config, module, state dict or `headers`.
+    Without any, it is tried on the library's default config for each model type that it declares.
+    """
+    return Report(outcomes(find(plugin), [specimen(model) for model in models]))
+
+
+def find(target: Target) -> list[Found]:
+    if isinstance(target, _KINDS):
+        return [Plugin(getattr(target.function, "__name__", "draft"), target, "draft", "")]
+    if (name := os.fspath(target)).endswith(".py"):
+        if found := registry.drafts(name, *_KINDS):
+            return list(found)
+        raise TerrainError(f"{name} defines no plugin: decorate a function with @adapter() or @metric()")
+    everything = installed()
+    if chosen := [found for found, *names in everything if _normal(name) in map(_normal, names)]:
+        return chosen
+    known = {name for _, *names in everything for name in names}
+    raise unknown("plugin", name, known, "Install its package, or give its .py file. See `terrain list`.")
+
+
+def installed() -> list[tuple[Found, str, str]]:
+    """Every adapter and metric that a package declares, with its name and that of the package."""
+    everything: list[tuple[Found, str, str]] = []
+    for kind in _KINDS:
+        group: registry.Group[Any] = registry.plugins(kind)
+        everything += [(plugin, name, plugin.package) for name, plugin in group.working.items()]
+        for fault in group.faults:
+            outcome = Outcome(group.noun, fault.name, None, "loads", "failed", fault.cause)
+            everything.append((outcome, fault.name, fault.package))
+    return everything
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def outcomes(plugins: Sequence[Found], models: Sequence[Specimen]) -> Iterator[Outcome]:
+    for plugin in plugins:
+        if isinstance(plugin, Outcome):
+            yield plugin
+        elif isinstance(plugin.value, Metric):
+            from terrain.kit.metric_checks import check_metric
+
+            for name, verdict in check_metric(plugin.value):
+                yield Outcome("metric", plugin.name, None, name, *verdict)
+        elif chosen := models or [by_default(name) for name in plugin.value.model_types]:
+            for model in chosen:
+                for name, verdict in check_adapter(plugin, model):
+                    yield Outcome("adapter", plugin.name, model.name, name, *verdict)
+        else:
+            why = "it declares no model type. Give a checkpoint with --model"
+            yield from (Outcome("adapter", plugin.name, None, name, "not checked", why) for name in NAMES)

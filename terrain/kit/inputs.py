@@ -1,0 +1,88 @@
+"""Made-up inputs for a model of transformers or diffusers, chosen by the names of its arguments."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+TOKENS = 12
+
+
+def inputs(module: Any) -> dict[str, Any]:
+    """A batch of one. Of the optional inputs, only those are given that make more of the attention run."""
+    parameters = inspect.signature(module.forward).parameters
+    config = module.config
+
+    def setting(*keys: str, default: Any = None) -> Any:
+        return next((value for key in keys if (value := getattr(config, key, None))), default)
+
+    if hasattr(module, "main_input_name"):
+        makers = _for_transformers(setting)
+        wanted = {module.main_input_name, "decoder_input_ids"}
+        wanted |= {"encoder_hidden_states"} if setting("add_cross_attention") else set()
+        if "grid_thw" in parameters:
+            wanted = {"hidden_states", "grid_thw"}
+    else:
+        makers = _for_diffusers(setting, packed="img_ids" in parameters)
+        wanted = set(makers)
+    wanted |= {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+    return {name: makers[name]() for name in parameters if name in wanted and name in makers}
+
+
+def _for_transformers(setting: Callable[..., Any]) -> dict[str, Callable[[], Any]]:
+    def words(count: int) -> Any:
+        return 3 + torch.randperm(min(setting("vocab_size", default=32), 100) - 3)[None, :count]
+
+    def picture() -> Any:
+        size = setting("image_size", default=64)
+        return torch.randn(
+            1, setting("num_channels", default=3), *([size] * 2 if type(size) is int else size)
+        )
+
+    def patches() -> Any:
+        values = setting("in_channels", default=3) * setting("temporal_patch_size", default=1)
+        return torch.randn(16, values * setting("patch_size") ** 2)
+
+    return {
+        "input_ids": lambda: words(TOKENS),
+        "decoder_input_ids": lambda: words(TOKENS - 2),
+        "encoder_hidden_states": lambda: torch.randn(1, TOKENS + 2, setting("hidden_size")),
+        "pixel_values": picture,
+        "input_values": lambda: torch.randn(1, 4000),
+        "input_features": lambda: torch.randn(
+            1, setting("num_mel_bins"), 2 * setting("max_source_positions")
+        ),
+        "hidden_states": patches,
+        "grid_thw": lambda: torch.tensor([[1, 4, 4]]),
+    }
+
+
+def _for_diffusers(setting: Callable[..., Any], packed: bool) -> dict[str, Callable[[], Any]]:
+    """`packed` says that the model takes an image as a sequence of patches."""
+    channels = setting("in_channels", default=4)
+    side = 2 ** (1 + len(setting("block_out_channels", default=[0, 0])))
+    text = setting("joint_attention_dim", "caption_channels", "encoder_hid_dim", "cross_attention_dim")
+    axes = len(setting("axes_dims_rope", default=[0, 0, 0]))
+
+    def image() -> Any:
+        return torch.randn(1, 16, channels) if packed else torch.randn(1, channels, side, side)
+
+    def conditions() -> Any:
+        if not (step := setting("addition_time_embed_dim")):
+            return None
+        rest = setting("projection_class_embeddings_input_dim") - step
+        return {"time_ids": torch.ones(1, 1), "text_embeds": torch.randn(1, rest)}
+
+    return {
+        "sample": image,
+        "hidden_states": image,
+        "timestep": lambda: torch.ones(1),
+        "guidance": lambda: torch.ones(1) if setting("guidance_embeds") else None,
+        "class_labels": lambda: torch.zeros(1, dtype=torch.long) if setting("num_embeds_ada_norm") else None,
+        "encoder_hidden_states": lambda: torch.randn(1, TOKENS, text) if text else None,
+        "pooled_projections": lambda: torch.randn(1, setting("pooled_projection_dim")),
+        "img_ids": lambda: torch.zeros(16, axes),
+        "txt_ids": lambda: torch.zeros(TOKENS, axes),
+        "added_cond_kwargs": conditions,
+    }

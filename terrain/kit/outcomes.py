@@ -1,0 +1,67 @@
+"""What checks report."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Status = Literal["passed", "failed", "not checked"]
+
+
+class Verdict(NamedTuple):
+    status: Status
+    message: str
+
+
+def passed(message: str) -> Verdict:
+    return Verdict("passed", message)
+
+
+def failed(message: str) -> Verdict:
+    return Verdict("failed", message)
+
+
+def not_checked(message: str) -> Verdict:
+    return Verdict("not checked", message)
+
+
+def some(names: Iterable[str], most: int = 6) -> str:
+    """The first few distinct names, and how many more there are."""
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if distinct[most:] else "")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One check of one plugin. `model` is what an adapter was tried on."""
+
+    kind: str
+    plugin: str
+    model: str | None
+    check: str
+    status: Status
+    message: str
+
+    @property
+    def subject(self) -> str:
+        return f"{self.kind} {self.plugin}" + (f" on {self.model}" if self.model else "")
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.check} {self.status}: {self.message}"
+
+
+class Report(list[Outcome]):
+    """Outcomes, in the order in which the checks ran."""
+
+    @property
+    def failures(self) -> list[Outcome]:
+        return [outcome for outcome in self if outcome.status == "failed"]
+
+    def require(self, *checks: str) -> None:
+        """Raise AssertionError if any check failed, or if one of those named did not run and pass."""
+        __tracebackhide__ = True  # pytest then shows the caller's line
+        problems = [
+            str(o) for o in self if o.status == "failed" or (o.check in checks and o.status != "passed")
+        ]
+        problems += [f"there is no check {name}" for name in checks if all(o.check != name for o in self)]
+        if problems:
+            raise AssertionError("\n".join(problems))

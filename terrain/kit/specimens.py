@@ -1,0 +1,126 @@
+"""The models that an adapter is tried on."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from terrain.checkpoint.opening import open_memory, open_source
+from terrain.checkpoint.tensors import Checkpoint, Floats, Tensor
+from terrain.errors import TerrainError, first_line
+from terrain.files import read_json
+from terrain.model.adapter import presets
+from terrain.sources.names import resolve
+
+if TYPE_CHECKING:
+    from terrain.kit.tracing import Trace
+
+
+@dataclass(frozen=True, eq=False)
+class _Header(Tensor):
+    def read(self, rows: slice = slice(None)) -> Floats:
+        raise TerrainError("only the shapes of this model are known")
+
+    @property
+    def at_hand(self) -> bool:
+        return False
+
+
+def headers(shapes: Mapping[str, Sequence[int]], config: Mapping[str, Any] | None = None) -> Checkpoint:
+    """A model for `check` that is only names and shapes, so that a test needs no weights and no network."""
+    return Checkpoint({key: _Header(tuple(s), "float32") for key, s in shapes.items()}, dict(config or {}))
+
+
+@dataclass
+class Specimen:
+    """A config, with the tensors of a real checkpoint if there is one."""
+
+    name: str
+    config: dict[str, Any]
+    checkpoint: Checkpoint | None = None
+
+
+def specimen(model: Any) -> Specimen:
+    """Of a name or path, a config or its file, a module, a state dict, or `headers`."""
+    name = None
+    if isinstance(model, str | os.PathLike):
+        if os.fspath(model).endswith(".json") and not os.fspath(model).endswith(".index.json"):
+            return Specimen(os.fspath(model), read_json(Path(model)))
+        component = None
+        if isinstance(model, str) and "#" in model and not os.path.exists(model):
+            model, _, component = model.rpartition("#")
+        source = resolve(model, presets(), component=component, download="headers")
+        name, model = source.name, open_source(source)
+    if isinstance(model, Mapping) and (kind := model_type(model)):
+        return Specimen(kind, dict(model))
+    checkpoint = model if isinstance(model, Checkpoint) else open_memory(model)
+    return Specimen(
+        name or model_type(checkpoint.config) or "the given tensors", checkpoint.config, checkpoint
+    )
+
+
+def model_type(config: Mapping[str, Any]) -> str | None:
+    name = config.get("model_type") or config.get("_class_name")
+    return name if isinstance(name, str) else None
+
+
+def by_default(name: str) -> Specimen:
+    """The library's default config for a type. diffusers names its types by class, so they have capitals."""
+    return Specimen(name, {"model_type" if name == name.lower() else "_class_name": name})
+
+
+@dataclass
+class Replica:
+    """A shrunken model as its library saves it, and the record of one run."""
+
+    checkpoint: Checkpoint
+    trace: "Trace"
+
+
+@contextmanager
+def replica(config: Mapping[str, Any]) -> Iterator[Replica | str]:
+    """The replica, whose files last as long as the block; or the reason why there is none."""
+    with TemporaryDirectory() as folder:
+        made: Replica | str
+        try:
+            made = _replicate(config, Path(folder))
+        except TerrainError as error:
+            made = str(error)
+        yield made
+
+
+def _replicate(config: Mapping[str, Any], folder: Path) -> Replica:
+    if not model_type(config):
+        raise TerrainError("there is no config with a model type, so no library can build the model")
+    from terrain.kit.shrinking import shrink
+    from terrain.kit.tracing import build_plain, run
+
+    with _quietly():
+        model = build_plain(shrink(config))
+        try:
+            model.save_pretrained(folder)  # stored names and layouts differ from those in memory
+        except (ValueError, RuntimeError, TypeError) as error:
+            raise TerrainError(f"its library cannot save the shrunken model ({first_line(error)})") from error
+        return Replica(open_source(resolve(folder, {})), run(model))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The libraries' remarks on a made-up model say nothing about the plugin."""
+    from transformers.utils import logging as bars
+
+    shown, level = bars.is_progress_bar_enabled(), logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            bars.disable_progress_bar()
+            yield
+    finally:
+        logging.disable(level)
+        if shown:
+            bars.enable_progress_bar()
