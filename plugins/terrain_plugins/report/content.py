@@ -141,7 +141,7 @@ def _changes(changes: list[dict[str, Any]]) -> Table:
 def _cells(rows: list[terrain.Row], statistic: terrain.Statistic) -> list[str]:
     found = terrain.beside_chance(rows)
     sides = [f"{found[side]} {side}" for side in ("above", "below") if found[side]]
-    beyond = "–" if found["chance"] is None else f"{', '.join(sides) or 'none'} of {found['count']}"
+    beyond = "–" if found["chance"] is None else f"{', '.join(sides) or 'none'} (of {found['count']})"
     return [
         number(found["value"]),
         number(found["chance"]),

@@ -9,10 +9,10 @@ from terrain import Result, Row, Statistic
 
 from .figure import Figure, Panel, View, figure
 from .numbers import Key, matrices, name, ordered_keys, rounded
-from .places import Depths
+from .places import MAIN_KINDS, Depths
 
 SPREADS = 4  # as in Statistic.beyond
-BAND = "The dashed line is chance and the band its reach: a point outside its band is beyond chance."
+BAND = "The dashed line is chance, and a point outside the band around it is beyond chance."
 
 
 def depth_figure(result: Result, depths: Depths) -> list[Figure]:
@@ -31,7 +31,7 @@ def _view(result: Result, depths: Depths, key: Key) -> View:
     statistic, rows = result.statistics[key], matrices(result, terrain.measured(result, *key))
     per_block = result.metadata["metrics"][key[0]]["on"] == "attention"
     tracks = depths.tracks(rows)
-    main = {track: found for track, found in tracks.items() if track.kind not in ("embedding", "other")}
+    main = {track: found for track, found in tracks.items() if track.kind in MAIN_KINDS}
     panels: list[Panel] = []
     for track, found in (main or tracks).items():
         series = [

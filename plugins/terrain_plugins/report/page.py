@@ -50,9 +50,8 @@ def figures(result: Result, verdict: str | None) -> list[Figure]:
 
 
 def _data(figure: Figure) -> str:
-    """JSON that cannot end the element that holds it."""
     views = [{"caption": view.caption, "panels": view.panels} for view in figure.views]
-    return json.dumps(views, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return _packed(json.dumps(views, separators=(",", ":"), allow_nan=False))
 
 
 def _asset(name: str) -> str:
@@ -61,7 +60,11 @@ def _asset(name: str) -> str:
 
 @cache
 def _plotly() -> str:
-    """Compressed, which saves 3 MB a page; the browser unpacks it."""
     from plotly.offline import get_plotlyjs
 
-    return base64.b64encode(gzip.compress(get_plotlyjs().encode(), 6, mtime=0)).decode()
+    return _packed(get_plotlyjs())
+
+
+def _packed(text: str) -> str:
+    """For the browser to unpack. It makes a page a third of the size, and no name in it can become markup."""
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()

@@ -11,7 +11,8 @@ from terrain import Result, Row
 from .numbers import kind_name
 
 PATH = ("down", "mid", "up")
-KINDS = ("attention", "cross_attention", "mlp", "conv", "embedding", "other")
+MAIN_KINDS = ("attention", "cross_attention", "mlp", "conv")
+KINDS = (*MAIN_KINDS, "embedding", "other")
 
 
 @dataclass(frozen=True)

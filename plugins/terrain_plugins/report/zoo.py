@@ -7,7 +7,7 @@ from terrain import Result, Row, Statistic
 
 from .figure import Figure, Panel, View, figure
 from .numbers import Key, kind_name, mean_gap, name, rounded
-from .places import KINDS, Depths
+from .places import KINDS, MAIN_KINDS, Depths
 
 Zoo = Mapping[str, Result]
 
@@ -22,15 +22,19 @@ def shared_statistics(zoo: Zoo) -> dict[Key, Statistic]:
     return found
 
 
-def compared(result: Result, key: Key) -> list[Row]:
-    return [row for row in terrain.measured(result, *key) if row.chance is not None]
+def compared(result: Result, key: Key, kind: str | None = None) -> list[Row]:
+    """The rows with a chance level. Unless `kind` asks for them, small tables and tokens do not sway a mean."""
+    rows = [row for row in terrain.measured(result, *key) if row.chance is not None]
+    if kind:
+        return [row for row in rows if row.kind == kind]
+    return [row for row in rows if row.kind in MAIN_KINDS] or rows
 
 
 def zoo_figures(zoo: Zoo, noun: str) -> list[Figure]:
     if len(zoo) < 2:
         return []
     statistics = shared_statistics(zoo)
-    bars = [View("all matrices", "", _bars(zoo, statistics, None))]
+    bars = [View("attention, MLP and convolution", "", _bars(zoo, statistics, None))]
     bars += [View(kind_name(kind), "", _bars(zoo, statistics, kind)) for kind in KINDS]
     depths = {label: Depths(result) for label, result in zoo.items()}
     curves = (View(name(k), s.meaning, _curves(zoo, depths, k, s)) for k, s in statistics.items())
@@ -39,13 +43,14 @@ def zoo_figures(zoo: Zoo, noun: str) -> list[Figure]:
             "zoo",
             f"The {noun} side by side",
             "Each bar is the mean gap to chance, so zero is what random matrices of the same shapes give. "
-            "A bar is grey unless most of its values are beyond chance.",
+            "It is grey unless most of its values are beyond chance.",
             bars,
         ),
         *figure(
             "zoo-depth",
             f"The {noun} by relative depth",
-            "The gap to chance from the first layer (0) to the last (1), as a mean over roles. Zero is chance.",
+            "The gap to chance from the first layer (0) to the last (1), as a mean over roles. "
+            "A model's second stack, such as its decoder, is dotted.",
             curves,
         ),
     ]
@@ -56,7 +61,7 @@ def _bars(zoo: Zoo, statistics: Mapping[Key, Statistic], kind: str | None) -> li
     for key, statistic in statistics.items():
         bars = []
         for label, result in zoo.items():
-            if rows := [row for row in compared(result, key) if kind in (None, row.kind)]:
+            if rows := compared(result, key, kind):
                 found = terrain.beside_chance(rows)
                 bars.append(
                     {
@@ -72,7 +77,7 @@ def _bars(zoo: Zoo, statistics: Mapping[Key, Statistic], kind: str | None) -> li
 
 
 def _curves(zoo: Zoo, depths: Mapping[str, Depths], key: Key, statistic: Statistic) -> list[Panel]:
-    kinds: dict[str, list[Panel]] = {kind: [] for kind in KINDS[:4]}
+    kinds: dict[str, list[Panel]] = {kind: [] for kind in MAIN_KINDS}
     for label, result in zoo.items():
         for track, rows in depths[label].tracks(compared(result, key)).items():
             layers = terrain.grouped(rows, depths[label].x)

@@ -73,10 +73,11 @@ function lines(panel, colours, colourOf) {
   const bands = [...levels.values()].flatMap((alike) =>
     band(alike[0], alike.length > 1 ? colours.faint : colourOf(alike[0].name), 0.14));
   const shown = panel.percent ? "%{y:+.1%}" : "%{y}";
-  const curves = panel.series.map((series) => ({
+  const again = (i) => panel.series.slice(0, i).some((earlier) => earlier.name === panel.series[i].name);
+  const curves = panel.series.map((series, i) => ({
     x: series.x, y: series.y, text: series.text.map(label), customdata: series.chance,
     mode: "lines+markers", marker: { size: panel.gaps ? 3 : 5 },
-    line: { color: colourOf(series.name), width: 1.6 },
+    line: { color: colourOf(series.name), width: 1.6, dash: again(i) ? "dot" : "solid" },
     hovertemplate: `%{text}<br>${shown}${series.chance ? ", chance %{customdata}" : ""}<extra></extra>`,
   }));
   const last = Math.max(...panel.series.flatMap((series) => series.x.slice(-1)));
@@ -101,7 +102,7 @@ function spectra(panel, colours) {
   }));
   const values = [...panel.curves, ...panel.laws].flatMap((curve) => curve.y.filter((y) => y));
   const range = [Math.max(Math.min(...values), 0.1) / 1.2, Math.max(...values) * 1.2].map(Math.log10);
-  const ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 1e3, 1e4, 1e5, 1e6];
+  const ticks = range[1] > 2 ? [0.1, 1, 10, 100, 1e3, 1e4, 1e5, 1e6] : [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50];
   return [[...curves, ...laws], frame(panel, colours, {
     xaxis: axis("singular value, by rank", colours, { type: "log", dtick: 1 }),
     yaxis: axis("σ / median σ", colours, { type: "log", range, tickvals: ticks }),
@@ -119,7 +120,7 @@ function heat(panel, colours) {
     type: "heatmap", z: panel.z, zmin, zmax, customdata: panel.values, hoverongaps: false, xgap: gap, ygap: gap,
     text: rows.map((row) => Array(width).fill(label(row))),
     colorscale: scale.map((colour, i) => [i / (scale.length - 1), colour]),
-    colorbar: { thickness: 10, outlinewidth: 0, title: { text: panel.zTitle }, tickformat: panel.percent ? "~%" : "" },
+    colorbar: { thickness: 10, outlinewidth: 0, title: { text: panel.zTitle, side: "right" }, tickformat: panel.percent ? "~%" : "" },
     hovertemplate: `layer %{x}, %{text}<br>${panel.values ? "value %{customdata}, " : ""}${shown}<extra></extra>`,
   };
   const named = panel.rows ? { tickvals: rows.map((_, y) => y), ticktext: rows.map(label) } : whole(count);

@@ -11,10 +11,14 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+function unpack(holder) {
+  const text = atob(holder.textContent);
+  const bytes = new Uint8Array(text.length).map((_, i) => text.charCodeAt(i));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+}
+
 async function loadPlotly() {
-  const packed = Uint8Array.from(atob(document.getElementById("plotly").textContent), (c) => c.charCodeAt(0));
-  const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));
-  document.head.append(element("script", { textContent: await new Response(stream).text() }));
+  document.head.append(element("script", { textContent: await unpack(document.getElementById("plotly")) }));
 }
 
 function legend(panels, names, colourOf) {
@@ -40,7 +44,7 @@ function leastWidth(panels) {
 }
 
 async function drawFigure(figure) {
-  figure.views ??= JSON.parse(figure.querySelector("script").textContent);
+  figure.views ??= JSON.parse(await unpack(figure.querySelector("script")));
   const { caption, panels } = figure.views[figure.querySelector("select").selectedIndex];
   const colours = palette();
   const names = [...new Set(panels.flatMap((panel) => panel.series?.map((series) => series.name) ?? []))];
