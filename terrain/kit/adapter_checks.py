@@ -153,7 +153,9 @@ def check_adapter(plugin: Plugin[Adapter], model: Specimen) -> Iterator[tuple[st
     with replica(model.config) as small:
         checkpoint = model.checkpoint or (None if isinstance(small, str) else small.checkpoint)
         if checkpoint is None:
-            yield from ((name, not_checked(f"{small}. Give a checkpoint with --model")) for name in NAMES)
+            yield from (
+                (name, not_checked(f"{small}. Give a checkpoint or config with --model")) for name in NAMES
+            )
             return
         trial, blocked = Trial(plugin, checkpoint), None
         for check in STRUCTURE:

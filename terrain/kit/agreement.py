@@ -73,10 +73,12 @@ def _block(site: Site, trace: Trace) -> Verdict:
         )
     before, after = ([p for p in trace.projections if p.step == at] for at in (step, step + 1))
     module = _Module(real, len(views["q"]) // size, before, after)
-    sources = {role: module.source(views[role], role) for role in "qkv"}
-    for role in (role for role in "qkv" if sources[role] is None):
-        return _diagnose(site, module, views, role)
-    cross = not np.array_equal(sources["q"], sources["k"])  # type: ignore[arg-type]
+    sources = {}
+    for role in "qkv":
+        if (source := module.source(views[role], role)) is None:
+            return _diagnose(site, module, views, role)
+        sources[role] = source
+    cross = not np.array_equal(sources["q"], sources["k"])
     if cross != (site.kind == "cross_attention"):
         origin = "another sequence than" if cross else "the same sequence as"
         return failed(f"its keys come from {origin} its queries; pass `cross={cross}`")
@@ -97,13 +99,13 @@ def _diagnose(site: Site, module: "_Module", views: dict[str, Values], role: str
     subject = f"{role} ({site.weights[role].key})"
     if module.source(views[role].T, role) is not None:
         return failed(f"{subject} {_TRANSPOSE}")
-    starts = [module.origin(role, head) for head in range(module.heads)]
     for other in (other for other in "qkvo" if other != role):
         if module.source(views[other], role) is not None:
             return failed(
                 f"the module's {_NOUNS[role]} come from the weight given as {other}. "
                 f"Swap {role} and {other}: the order is `attention(q, k, v, o)`"
             )
+    starts = [module.origin(role, head) for head in range(module.heads)]
     if not (found := list(filter(None, starts))) or len(found) < len(starts):
         return not_checked(f"the module's {_NOUNS[role]} are not a plain projection of its input")
     name, rows, size = found[0][0], list(dict.fromkeys(row for _, row in found)), module.real.q.shape[-1]

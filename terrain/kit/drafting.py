@@ -5,8 +5,8 @@ Names come from a file that anyone may have written, so they enter the source on
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from terrain.checkpoint.tensors import Checkpoint
@@ -23,7 +23,7 @@ _WORDS = {
     "o": r"(to_|w_?|linear_)?(o|out|output)(_proj|_lin)?|(c_)?proj|dense",
     "qkv": r"(to_|w_?)?qkv(_proj)?|query_key_value|c_attn|in_proj(_weight)?|w_pack",
     "gate": r"gate_proj|wi_0|w1",
-    "down": r"down_proj|wo|w2|fc2|lin2|c_proj|fc_out",
+    "down": r"down_proj|wo|w2|fc2|lin2|c_proj|fc_out|output_dense|dense_4h_to_h|(\w+_)?down",
     "token": r"wte|shared|embed_in|(tok|token|word)_embeddings?|embed_tokens",
     "position": r"wpe|embed_positions|pos_embed|position(al)?_embeddings?",
     "head": r"lm_head|embed_out",
@@ -65,7 +65,8 @@ def draft(checkpoint: Checkpoint) -> list[str]:
     names: list[str] = []
     for path, body in bodies.items():
         names.append(stack := _stack_name(path, checkpoint.config, names))
-        width = next((min(shape) for shape in stacks[path].values() if len(shape) == 2), None)
+        sides = Counter(side for shape in stacks[path].values() if len(shape) == 2 for side in shape)
+        width = max(sides, key=lambda side: (sides[side], -side), default=None)
         section, keys = _config_keys(checkpoint.config, stack, len(numbers[path]), width)
         lines.append("# CONFIRM: the stack's name (`compare` pairs stacks by it), and the config's keys.")
         arguments = ", ".join([literal(stack), literal(path.removeprefix(start)), *keys])
@@ -80,7 +81,18 @@ def draft(checkpoint: Checkpoint) -> list[str]:
             del outside[name]
     if tables:
         lines.append(f"yield model.at({literal(names[0])}).embedding({_keywords(tables)})")
-    return [*lines, *_left_over(outside)]
+    return [part for line in (*lines, *_left_over(outside)) for part in _wrapped(line)]
+
+
+def _wrapped(line: str) -> list[str]:
+    """A long call gets its arguments on a line of their own."""
+    call = re.fullmatch(
+        r"( *)(yield layer\.\w+\(|yield model\.at\(.\w+.\)\.\w+\(|for layer in body\.layers\()(.*)(\):?)",
+        line,
+    )
+    if len(line) <= 106 or not call:
+        return [line]
+    return [call[1] + call[2], f"{call[1]}    {call[3]}", call[1] + call[4]]
 
 
 def _is(role: str, name: str) -> bool:
@@ -101,7 +113,7 @@ def _left_over(shapes: Shapes) -> Iterator[str]:
     for name in list(shapes)[:6]:
         yield f"# CONFIRM: {literal(name)} {list(shapes[name])} has no role, and is measured as it is stored."
     if len(shapes) > 6:
-        yield f"# CONFIRM: so do {len(shapes) - 6} more, which `terrain plugin check` lists."
+        yield f"# CONFIRM: {len(shapes) - 6} more have none; `terrain plugin check` lists them."
 
 
 def _stack_name(path: str, config: Mapping[str, Any], taken: list[str]) -> str:
@@ -125,9 +137,9 @@ def _config_keys(
         fitting = [name for name in names if pattern.fullmatch(name) and not KV_HEADS.fullmatch(name)]
         return min(fitting, key=lambda name: (stack not in name, name != usual, len(name)), default=None)
 
-    sections = {"": config} | {name: value for name, value in config.items() if isinstance(value, Mapping)}
+    sections = dict(_sections(config))
     fitting = [name for name, section in sections.items() if key(section, DEPTH, "", depth)]
-    name = min(fitting, key=lambda name: stack not in name, default="")
+    name = min(fitting, key=lambda n: (not key(sections[n], WIDTH, "", width), stack not in n), default="")
     arguments = []
     for argument, pattern, usual, value in (
         ("heads", HEADS, "num_attention_heads", None),
@@ -135,9 +147,16 @@ def _config_keys(
         ("depth", DEPTH, "num_hidden_layers", depth),
     ):
         found = key(sections[name], pattern, usual, value) or ("" if usual in sections[name] else usual)
-        if found != usual and not (argument == "width" and usual in sections[name]):
+        if found != usual:
             arguments.append(f"{argument}={literal(found)}")
     return f".section({literal(name)})" if name else "", arguments
+
+
+def _sections(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+    yield path, config
+    for name, value in config.items():
+        if isinstance(value, Mapping) and path.count(".") < 2:
+            yield from _sections(value, f"{path}.{name}".lstrip("."))
 
 
 def _layer(shapes: Shapes) -> Iterator[str]:
@@ -189,24 +208,21 @@ def _layer(shapes: Shapes) -> Iterator[str]:
 
 def _fused(name: str, rows: int, query_rows: int, flipped: bool) -> Iterator[str]:
     yield f"fused = layer[{literal(name)}].weight{'.T' if flipped else ''}"
-    blocks = ["q, k, v = fused.split(3)"]
-    by_head = [
-        "width = fused.shape[1]",
-        "q, k, v = (fused.reshape(layer.heads or 1, 3, -1, width)[:, i].reshape(-1, width) for i in range(3))",
-    ]
     if rows != 3 * query_rows:
         yield "# CONFIRM: the rows are all of Q, then fewer of K and of V."
         yield "shared = (fused.shape[0] - fused.shape[1]) // 2"
         yield "q, k, v = fused.split([fused.shape[1], shared, shared])"
     elif name.endswith("query_key_value"):
         yield "# CONFIRM: the rows are Q, K and V of one head, then of the next. For thirds: fused.split(3)"
-        yield from by_head
+        yield "width = fused.shape[1]"
+        yield "by_head = fused.reshape(layer.heads or 1, 3, -1, width)"
+        yield "q, k, v = (by_head[:, i].reshape(-1, width) for i in range(3))"
     else:
         yield "# CONFIRM: the rows are all of Q, then K, then V. If they alternate by head, the check says so."
-        yield from blocks
+        yield "q, k, v = fused.split(3)"
 
 
-def _mlp(matrices: Shapes, shapes: Shapes, source: Any) -> Iterator[str]:
+def _mlp(matrices: Shapes, shapes: Shapes, source: Callable[[str], str]) -> Iterator[str]:
     """An MLP is a matrix that narrows to the stream, and one or two that widen to fit it."""
     for down in sorted(matrices, key=lambda n: (not _is("down", n), matrices[n][0] - matrices[n][1])):
         width, neurons = matrices[down]

@@ -22,6 +22,7 @@ _CEILINGS = {
     r"\w*layers_per_block": 1,
     r"\w+_token_(id|index)": 127,
 }
+_BY_DEPTH = ("stage_names", "out_features", "out_indices")  # the library works these out again
 _SMALL, _MOST = 12_000_000, 150_000_000  # parameters
 
 
@@ -31,9 +32,7 @@ def shrink(config: Mapping[str, Any]) -> Config:
     if _parameters(small) > _SMALL:
         small = _narrow(small)
         if (size := _parameters(small)) > _MOST:
-            raise TerrainError(
-                f"it still has {size / 1e6:.0f}M parameters when shrunk; give a smaller config"
-            )
+            raise TerrainError(f"it still has {size / 1e6:.0f}M parameters when shrunk")
     return small
 
 
@@ -43,7 +42,8 @@ def _parameters(config: Config) -> int:
 
 def _with_defaults(config: Mapping[str, Any]) -> Config:
     if "_class_name" in config:
-        return {**build(config, device="meta").config, "_class_name": config["_class_name"]}
+        full = build(config, device="meta").config
+        return {key: full[key] for key in full if key[0] != "_"} | {"_class_name": config["_class_name"]}
     import transformers
 
     name = config.get("model_type")
@@ -74,6 +74,7 @@ def _shorten(config: Config) -> Config:
         types = lists.get("layer_types", ())
         second = next((index for index, kind in enumerate(types) if kind != types[0]), 1)
         small |= {key: 2} | {name: [values[0], values[second]] for name, values in lists.items()}
+        small = {name: value for name, value in small.items() if name not in _BY_DEPTH}
     if type(config.get("patch_size")) is int and "image_size" in config:
         small["image_size"] = _at_most(config["image_size"], 4 * config["patch_size"])
     return small
