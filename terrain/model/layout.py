@@ -54,9 +54,13 @@ def describe(
     matcher = Matcher(adapters, checkpoint.config, context)
     layout = Layout(skipped=dict(checkpoint.skipped), failures=matcher.failures)
     groups, prefixes = _components(checkpoint, adapters, context, layout.skipped)
+    alone = len(groups) == 1
     for component, weights in groups.items():
+        context.component = component
         matches = matcher.match(weights)
-        if component and matches:  # one prefix holds a UNet in some files and a transformer in others
+        if alone:
+            component = None
+        elif component and matches:  # one prefix holds a UNet in some files and a transformer in others
             own = matches[0].plugin.value.components.get(prefixes[component])
             component = own if own and own not in groups else component
         layout.adapters |= {match.plugin.name: match.plugin.version for match in matches}
@@ -97,9 +101,6 @@ def _components(
         if not parts or parts in groups[component]:
             parts = (key, "")
         groups[component][parts] = Weight(key, checkpoint.tensors[key])
-    models = [name for name, weights in groups.items() if any(w.is_matrix for w in weights.values())]
-    if len(models) == 1 and models[0] and None not in groups:
-        groups[None] = groups.pop(models[0])
     return groups, found
 
 

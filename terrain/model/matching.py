@@ -25,17 +25,25 @@ class Match:
     root: Name
     sites: list[Site]
     declared: bool  # the adapter was written for the config's model type
+    at_home: bool = False  # the adapter declares the component that the keys' prefix names
 
     @cached_property
     def keys(self) -> set[str]:
         return {weight.key for site in self.sites for weight in site.weights.values()}
 
     @cached_property
-    def merit(self) -> tuple[bool, bool, int, bool, int]:
+    def merit(self) -> tuple[bool, bool, int, bool, int, bool]:
         """A draft wins, then the config's own adapter, then the one that explains most, then an outside one."""
         matrices = {w.key for site in self.sites for w in site.weights.values() if w.is_matrix}
         outside = self.plugin.package != _OWN_PACKAGE
-        return self.plugin.package == "draft", self.declared, len(matrices), outside, len(self.keys)
+        return (
+            self.plugin.package == "draft",
+            self.declared,
+            len(matrices),
+            outside,
+            len(self.keys),
+            self.at_home,
+        )
 
 
 @dataclass
@@ -97,7 +105,8 @@ class Matcher:
         telling = ("attention", "cross_attention", "conv", *(["mlp"] if declared or context.partial else []))
         if not any(site.kind in telling and site.layer is not None for site in sites):
             return None
-        return Match(plugin, root, sites, declared), context.conflicts
+        at_home = context.component is not None and context.component in plugin.value.components.values()
+        return Match(plugin, root, sites, declared, at_home), context.conflicts
 
     def _settle(self, match: Match, conflicts: list[str]) -> Match:
         """Refuse a config that contradicts the tensors, unless it is of a type that the adapter cannot read."""

@@ -17,6 +17,7 @@ class Context:
     heads: Mapping[str | None, int]
     flattened: bool = False
     partial: bool = False
+    component: str | None = None
     conflicts: list[str] = field(default_factory=list)
 
     def parts(self, name: str) -> list[str]:
@@ -73,6 +74,11 @@ class Node:
     def partial(self) -> bool:
         """The file is a LoRA, so that any weight may be missing."""
         return self.context.partial
+
+    @property
+    def component(self) -> str | None:
+        """The model's name within its file, if its keys start with a prefix that some adapter declares."""
+        return self.context.component
 
     # The config
 

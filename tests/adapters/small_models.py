@@ -19,7 +19,7 @@ VISION = {**LAYERS, "image_size": 16, "patch_size": 4}
 TOWER = {**VISION, "hidden_size": 48, "num_attention_heads": 3}
 DECODER = {**TEXT, "num_key_value_heads": 2, "head_dim": 12}
 GEMMA = {**DECODER, "query_pre_attn_scalar": 12}
-EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 T5 = {
     **TOKENS,
     "d_model": 32,

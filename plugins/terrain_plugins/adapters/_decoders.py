@@ -19,8 +19,6 @@ def feed_forward(mlp: Node) -> Iterator[Site]:
     gate, up = mlp["gate_up_proj"].weight.split(2)
     yield mlp.mlp(up=up or "up_proj", gate=gate or "gate_proj", down="down_proj")
     experts = mlp["experts"]
-    if not experts:
-        return
     for number in experts.numbers:
         yield experts[number].mlp(number, up="up_proj|w3", gate="gate_proj|w1", down="down_proj|w2")
     fused, down = experts["gate_up_proj"].weight, experts["down_proj"].weight

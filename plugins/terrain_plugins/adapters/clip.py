@@ -30,6 +30,9 @@ def clip(model: Node) -> Iterator[Site]:
     yield from tower(vision.section("vision_config", "model_cfg.vision_cfg"), "vision")
     if text is not vision and (text is not model or "embeddings.token_embedding|token_embedding" in model):
         yield from tower(text.section("text_config", "model_cfg.text_cfg"), "text")
+    elif model.partial and not vision and "encoder.layers" in model:
+        # The LoRA of a lone tower does not say which one it is, unless it belongs to a pipeline.
+        yield from tower(model, "text" if model.component in COMPONENTS.values() else "encoder")
     # open_clip keeps its projections as bare [in, out] parameters.
     bare = model["text_projection|text.text_projection"].weight
     yield model.at("text").other(projection=bare if bare.key.endswith("weight") else bare.T)
@@ -46,9 +49,9 @@ def tower(model: Node, stack: str) -> Iterator[Site]:
     width = model.count("width") if stack == "vision" else None
     heads = width // (model.count("head_width") or 64) if width else None
     if str(model.setting("model_type")).startswith("clip_"):
-        heads = {"vision": 12, "text": 8}[stack]
+        heads = {"vision": 12, "text": 8}.get(stack)
     for layer in model.layers(
-        stack, "encoder.layers|transformer.resblocks", known=KNOWN_HEADS[stack], **keys
+        stack, "encoder.layers|transformer.resblocks", known=KNOWN_HEADS.get(stack), **keys
     ):
         block = layer["self_attn|attn"]
         q, k, v = block["in_proj_weight"].weight.split(3)

@@ -30,7 +30,7 @@ def text_model(model: Node) -> Node:
 
 
 def beside_attention(layer: Node) -> Iterator[Site]:
-    yield from feed_forward(layer["mlp|block_sparse_moe"])
+    yield from feed_forward(layer["mlp|block_sparse_moe|feed_forward"])
     yield layer.other(norm1="input_layernorm", q_norm="self_attn.q_norm", k_norm="self_attn.k_norm")
     # Llama's post_attention_layernorm feeds the MLP. Gemma 2's acts on the attention's output.
     if "post_feedforward_layernorm" in layer:

@@ -14,8 +14,11 @@ PRESETS = {
 @adapter("t5gemma2", presets=PRESETS)
 def t5gemma2(model: Node) -> Iterator[Site]:
     encoder = (model["encoder.text_model"] or model["encoder"]).section("encoder.text_config")
-    if "layers.0.pre_self_attn_layernorm" not in encoder and model.setting("model_type") != "t5gemma2":
-        raise Mismatch("the encoder's layers have no pre_self_attn_layernorm")
+    sign = "encoder.text_model|encoder.layers.0." + (
+        "mlp.gate_proj" if model.partial else "pre_self_attn_layernorm"
+    )
+    if model.setting("model_type") != "t5gemma2" and not (model[sign] and encoder["layers.0.self_attn"]):
+        raise Mismatch("the encoder's layers are not Gemma's")
     # The decoder has no cross-attention weights: one K and V serve its own states and the encoder's.
     for stack, half in (("encoder", encoder), ("decoder", model["decoder"].section("decoder"))):
         for layer in half.layers(stack, "layers"):
@@ -29,8 +32,8 @@ def t5gemma2(model: Node) -> Iterator[Site]:
             yield layer.other(norm1="pre_self_attn_layernorm", post_norm1="post_self_attn_layernorm")
             yield layer.other(norm2="pre_feedforward_layernorm", post_norm2="post_feedforward_layernorm")
             yield block.other(q_norm=norm, k_norm="k_norm")
-        yield half.at(stack).embedding(token="embed_tokens")
-        yield half.at(stack).other(norm="norm", end_of_image="embed_tokens.eoi_embedding")
+        yield half.at(stack).embedding(token="embed_tokens", end_of_image="embed_tokens.eoi_embedding")
+        yield half.at(stack).other(norm="norm")
     vision = model["encoder.vision_tower.vision_model|encoder.vision_tower"].section("encoder.vision_config")
     yield from tower(vision, "vision")
     projector = model["encoder.multi_modal_projector"].at("vision")

@@ -18,6 +18,8 @@ PROJECTIONS = (
 def vit(model: Node) -> Iterator[Site]:
     model = model.section("vision_config", "encoder")
     for layer in model.layers("vision", "encoder.layer|layers", known=KNOWN_HEADS):
+        if "attention" not in layer:
+            raise Mismatch(f"{layer.path} has no attention")
         yield layer["attention"].attention(*PROJECTIONS)
         yield layer.mlp(up="intermediate.dense|mlp.fc1", down="output.dense|mlp.fc2")
         yield layer.other(norm1="layernorm_before", norm2="layernorm_after")
