@@ -16,19 +16,22 @@ class Statistic:
     """One number that a metric reports.
 
     A gap to chance matters from `least_effect` on, as a share of chance if `relative`. Summaries show the
-    statistics whose `headline` is above 0, the highest first.
+    statistics whose `headline` is above 0, the highest first. A `reciprocal` statistic is skewed, and 1/value
+    is not: its gap is measured on that scale, and its `chance_sd` is chance² times the spread of 1/value.
     """
 
     meaning: str
     least_effect: float = 0.02
     relative: bool = False
     headline: int = 0
+    reciprocal: bool = False
 
     def beyond(self, value: float, chance: float, chance_sd: float) -> int:
         """+1 above chance, −1 below, and 0 where the gap is within four spreads or too small to matter."""
         least = self.least_effect * (abs(chance) if self.relative else 1)
         gap = value - chance
-        return 0 if abs(gap) <= max(SPREADS * chance_sd, least) else 1 if gap > 0 else -1
+        spread = chance_sd * (abs(value / chance) if self.reciprocal else 1)
+        return 0 if abs(gap) <= max(SPREADS * spread, least) else 1 if gap > 0 else -1
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Backend:
     xp: Any = np
     block = 2**17
     device = "cpu"
+    out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
 
     def put(self, values: NDArray[Any]) -> Array:
         return values
@@ -58,6 +59,7 @@ class TorchBackend(Backend):
         import torch
 
         self.xp, self.torch, self.device = array_api_compat.torch, torch, device
+        self.out_of_memory = (MemoryError, torch.OutOfMemoryError)
 
     def put(self, values: NDArray[Any]) -> Array:
         return self.torch.from_numpy(values).to(self.device)
@@ -74,11 +76,8 @@ class TorchBackend(Backend):
         """A stream for each task, so that one's copies and small kernels overlap with another's."""
         cuda: Any = self.torch.cuda
         stream = nullcontext() if self.device == "cpu" else cuda.stream(cuda.Stream(self.device))
-        try:
-            with super().working(), stream:
-                yield
-        except self.torch.OutOfMemoryError as error:
-            raise MemoryError(str(error)) from None
+        with super().working(), stream:
+            yield
 
 
 @cache

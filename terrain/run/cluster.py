@@ -13,6 +13,8 @@ from terrain.run.rows import Rows
 from terrain.run.scheduling import Pool
 from terrain.run.tasks import Task
 
+CONNECT_SECONDS = 10
+
 
 class _Sealed:
     """Dask would take a dataclass apart, and search its fields for futures."""
@@ -38,7 +40,7 @@ def cluster_pool(address: str, device: str, workers: int | None) -> Iterator[Poo
         raise TerrainError("--scheduler needs Dask: install terrain with its `cluster` extra") from error
     dask: Any = distributed
     try:
-        client = dask.Client(address, timeout=10, set_as_default=False)
+        client = dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise TerrainError(f"cannot reach a Dask scheduler at {address} ({first_line(error)})") from error
     with client:

@@ -49,7 +49,7 @@ class Rows:
                     for value in _values(metric, arguments, matrices, settings)
                 ]
                 self.lines[result] += [json.dumps(row, allow_nan=False) for row in rows]
-            except (MemoryError, OSError, TerrainError):
+            except (*matrices[0].backend.out_of_memory, OSError, TerrainError):
                 raise
             except Exception as error:
                 cause = f"{type(error).__name__} on {matrices[0].weight.key}: {first_line(error)}"

@@ -23,7 +23,7 @@ class Task(ABC):
         try:
             with backend(device).working():
                 return self.measure(backend(device))
-        except MemoryError:
+        except backend(device).out_of_memory:
             if device == "cpu":
                 raise
         return self.run("cpu")

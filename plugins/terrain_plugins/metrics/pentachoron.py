@@ -34,17 +34,18 @@ def pentachoron(w: Matrix, *, samples: int = 1000) -> Iterator[Value]:
     # Few rows give few pairs of them, and no number of samples averages that out.
     repeats = math.sqrt(1 + 10 * samples / math.comb(rows, 2))
 
-    cv, error = variation(grams)
-    chance, spread = variation(directions * scales)
-    yield Value("cv", cv, chance, spread * repeats)
-    yield Value("cv_se", error)
+    cv, errors = variation(grams)
+    # Value and chance share their row norms, so only the directions make them differ.
+    (chance, first), (_, second) = (variation(d * scales) for d in (directions, directions[::-1]))
+    yield Value("cv", cv, chance, np.linalg.norm(first - second) * math.sqrt((1 + repeats**2) / 2))
+    yield Value("cv_se", np.linalg.norm(errors))
 
     whole = norms.all(axis=1)
     note = None if whole.all() else "without the simplices that have a row of zeros"
-    cv, error = variation(grams[whole] / scales[whole])
-    chance, spread = terrain.sphere_cv(width), variation(directions)[1] * repeats
+    cv, errors = variation(grams[whole] / scales[whole])
+    chance, spread = terrain.sphere_cv(width), sphere_error(width, samples) * repeats
     yield Value("cv_unit", cv, chance, spread, note)
-    yield Value("cv_unit_se", error)
+    yield Value("cv_unit_se", np.linalg.norm(errors))
     dimension = terrain.equivalent_dimension(cv)
     note = "no dimension from 4 to a million gives this cv_unit" if math.isnan(dimension) else None
     yield Value("equivalent_dimension", dimension, width, 2 * width * spread / chance, note)
@@ -59,8 +60,8 @@ def vertex_grams(w: Matrix, picks: Any) -> Any:
     return w.backend.get(w.xp.concat([batch @ batch.mT for batch in batches]))
 
 
-def variation(grams: Any) -> tuple[float, float]:
-    """The coefficient of variation of the volumes, and its standard error by the delta method."""
+def variation(grams: Any) -> tuple[float, Any]:
+    """The coefficient of variation of the volumes, and each sample's share of its error (the delta method)."""
     if len(grams) < FEWEST or not (scale := np.einsum("sii->", grams) / len(grams)):
         raise Undefined("too many rows are zeros")
     volumes = terrain.simplex_volumes(grams / scale)
@@ -69,7 +70,12 @@ def variation(grams: Any) -> tuple[float, float]:
     deviations = volumes / volumes.mean() - 1
     cv = float(deviations.std())
     influence = (deviations**2 - cv**2) / (2 * cv) - cv * deviations if cv else deviations
-    return cv, float(influence.std()) / math.sqrt(len(volumes))
+    return cv, influence / len(volumes)
+
+
+@terrain.once
+def sphere_error(width: int, samples: int) -> float:
+    return float(np.linalg.norm(variation(random_directions(width, samples))[1]))
 
 
 @terrain.once

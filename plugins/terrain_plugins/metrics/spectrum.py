@@ -23,7 +23,13 @@ RESOLVED_CONDITION = 3e5  # a float64 Gram matrix gives five digits of the condi
     condition_number=Statistic("σmax/σmin", 1.0, relative=True),
     rank_90=Statistic("Singular values that hold 90% of Σσ²", relative=True),
     outliers=Statistic("Singular values above the Marchenko–Pastur edge", 1.0),
-    alpha=Statistic("Power-law exponent of the tail of σ²: lower is heavier", 0.1, relative=True, headline=8),
+    alpha=Statistic(
+        "Power-law exponent of the tail of σ²: lower is heavier",
+        0.1,
+        relative=True,
+        headline=8,
+        reciprocal=True,
+    ),
     alpha_ks=Statistic("Kolmogorov–Smirnov distance of that fit"),
     alpha_tail=Statistic("Singular values in that tail", 0.1, relative=True),
 )
@@ -81,5 +87,6 @@ def chance_levels(short: int, long: int, rank: int | None) -> dict[str, tuple[fl
     for name in {name for draw in draws for name in draw}:
         if values := [value for draw in draws if (value := draw.get(name)) is not None]:
             centre = np.median(values) if name.startswith(("alpha", "condition")) else np.mean(values)
-            levels[name] = float(centre), float(np.std(values, ddof=1))
+            scaled = centre**2 / np.array(values) if spectrum.statistics[name].reciprocal else values
+            levels[name] = float(centre), float(np.std(scaled, ddof=1))
     return levels
