@@ -1,0 +1,63 @@
+import json
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Results go to `profiles/` in the working folder, which must never be the checkout's."""
+    monkeypatch.chdir(tmp_path)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def complaint(self):
+        """The one line of a command that failed on bad input."""
+        assert self.status == 1 and self.err.startswith("error: ") and self.err.count("\n") == 1, self
+        return self.err
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `terrain …` in this process."""
+    from terrain.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["terrain", *map(os.fspath, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@cache
+def hub_answers():
+    from huggingface_hub import HfApi
+
+    try:
+        return bool(HfApi().model_info("google-t5/t5-small", timeout=10))
+    except Exception:
+        return False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not hub_answers():
+        pytest.skip("the Hugging Face Hub cannot be reached")
