@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+
 from terrain_plugins.fusion.captions import Caption
 from terrain_plugins.fusion.pairs import Example, gather, hold_out
 from terrain_plugins.fusion.pictures import load_picture

@@ -1,7 +1,8 @@
-"""A user's files, with every failure turned into one line that names the file."""
+"""Reading and hashing files, with every failure turned into one line that names the file."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,16 @@ import terrain
 
 def read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig")
+
+
+def digest(*parts: object) -> str:
+    """A short stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
 @contextmanager

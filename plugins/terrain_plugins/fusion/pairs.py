@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 import terrain
 
 from .captions import Caption
+from .files import file_hash
 from .pictures import find_pictures, loose_name, why_unreadable
 
 MAX_HELD_OUT = 1000
@@ -51,11 +51,6 @@ def gather(captions: Iterable[Caption], folder: Path) -> tuple[list[Example], di
         name, reason = next(iter(skipped.items()))
         raise terrain.TerrainError(f"{folder}: holds none of the {len(skipped):,} images ({name}: {reason})")
     return list(examples.values()), skipped
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
 def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:

@@ -1,0 +1,130 @@
+"""The default retriever. Text and images are embedded apart, each as one vector and as a set of parts."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..batch import MEAN, Batch
+from .base import Embedding, Model, Shape
+
+MOST_WORDS = 48
+MOST_PRODUCTS = 1 << 24  # of words with regions, at a time
+
+
+class Head(nn.Module):
+    """Standardised features to a unit vector, by a linear map and an MLP side by side."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, inputs: int, hidden: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(inputs))
+        self.register_buffer("spread", torch.ones(inputs))
+        self.dropout = dropout
+        self.direct, self.up = nn.Linear(inputs, width), nn.Linear(inputs, hidden)
+        self.down = nn.Linear(hidden, width)
+
+    def standardise_on(self, sample: Tensor) -> None:
+        sample = sample.float().flatten(0, -2)
+        self.centre, spread = sample.mean(0), sample.std(0)
+        self.spread = spread.clamp(min=1e-2 * float(spread.mean()) + 1e-6)
+
+    def forward(self, features: Tensor) -> Tensor:
+        x = self._thinned((features - self.centre.to(features.dtype)) / self.spread.to(features.dtype))
+        output: Tensor = self.direct(x) + self.down(self._thinned(F.gelu(self.up(x))))
+        return output
+
+    def _thinned(self, x: Tensor) -> Tensor:
+        """Dropout. On a CPU, drawing a mask for every row costs more than the products, so rows share a few."""
+        if not self.training:
+            return x
+        masks = F.dropout(x.new_ones(257, x.shape[-1]), self.dropout)
+        return x * masks[torch.randint(len(masks), x.shape[:-1], device=x.device)]
+
+
+class Towers(Model):
+    """The score adds the cosine of the two vectors to that of each word with its best region."""
+
+    kind = "towers"
+    image_fields = ("vector", "regions")
+
+    def __init__(
+        self,
+        text: Shape,
+        vision: Shape,
+        width: int = 512,
+        part_width: int = 256,
+        grid: int = 6,
+        dropout: float = 0.3,
+    ) -> None:
+        super().__init__(text, vision, width=width, part_width=part_width, grid=grid)
+        self.grid = grid
+        self.text_head = Head(len(text.taps[::2]) * text.width, 2 * width, width, dropout)
+        self.image_head = Head(2 * len(vision.taps[-3:]) * vision.width, 2 * width, width, dropout)
+        self.word_head = Head(2 * text.width, 2 * part_width, part_width + 1, dropout)
+        self.region_head = Head(vision.width, 2 * part_width, part_width, dropout)
+
+    def standardise_on(self, text: Batch, images: Batch) -> None:
+        self.text_head.standardise_on(self._caption(text))
+        self.word_head.standardise_on(self._words(text)[0])
+        self.image_head.standardise_on(self._picture(images))
+        self.region_head.standardise_on(self._regions(images))
+
+    def embed_text(self, text: Batch) -> Embedding:
+        tokens, mask = self._words(text)
+        words = self.word_head(tokens).float()
+        words = words.new_zeros(*mask.shape, words.shape[1]).index_put((mask,), words)
+        return {
+            "vector": _unit(self.text_head(self._caption(text))),
+            "words": _unit(words[..., 1:]),
+            "weights": words[..., 0].masked_fill(~mask, -math.inf).softmax(1),
+        }
+
+    def embed_images(self, images: Batch) -> Embedding:
+        return {
+            "vector": _unit(self.image_head(self._picture(images))),
+            "regions": _unit(self.region_head(self._regions(images))),
+        }
+
+    def scores(self, text: Embedding, images: Embedding) -> tuple[Tensor, Tensor]:
+        """(captions, images), by the vectors and by the parts."""
+        real = text["weights"] > 0
+        words, owners = (text["words"] * text["weights"][..., None])[real], real.nonzero()[:, 0]
+        regions = images["regions"]
+        step = max(1, MOST_PRODUCTS // (len(words) * regions.shape[1]))
+        best = torch.cat([(block @ words.T).max(1).values for block in regions.split(step)]).T.float()
+        by_parts = best.new_zeros(len(real), len(regions)).index_add(0, owners, best)
+        return super().score(text, images).float(), by_parts
+
+    def score(self, text: Embedding, images: Embedding) -> Tensor:
+        by_vectors, by_parts = self.scores(text, images)
+        return (by_vectors + 2 * by_parts) / 3
+
+    def _caption(self, text: Batch) -> Tensor:
+        return text.pooled()[:, ::2, MEAN].flatten(1)
+
+    def _picture(self, images: Batch) -> Tensor:
+        return images.pooled()[:, -3:].flatten(1)
+
+    def _words(self, text: Batch) -> tuple[Tensor, Tensor]:
+        """The real tokens of all captions in a row, and where they belong."""
+        shape = self.text_shape
+        (middle, mask), (last, _) = (text.tokens(layer, MOST_WORDS) for layer in (shape.middle, shape.depth))
+        return torch.cat([middle[mask], last[mask]], dim=1), mask
+
+    def _regions(self, images: Batch) -> Tensor:
+        """The class token, and the mean patch in each cell of a grid. The patches are the last tokens."""
+        tokens, _ = images.tokens(self.vision_shape.depth)
+        side = math.isqrt(tokens.shape[1] - 1)
+        patches = tokens[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        cells = F.adaptive_avg_pool2d(patches, min(side, self.grid)).flatten(2).mT
+        return torch.cat([tokens[:, :1], cells], dim=1)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return F.normalize(vectors.float(), dim=-1)
