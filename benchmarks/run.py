@@ -1,0 +1,121 @@
+"""terrain beside its peers on the CPU, as whole processes: `python benchmarks/run.py [SUITE…] [--repeats N]`."""
+
+import argparse
+import shutil
+import sys
+from collections.abc import Callable
+
+import generated
+from peers import install_weightwatcher
+from processes import WORK, Command, peer, side_by_side, terrain, timed
+
+SPECTRA = "--metrics", "spectrum"
+BERT, NER, CASED = "google-bert/bert-base-uncased", "dslim/bert-base-NER", "google-bert/bert-base-cased"
+
+
+def folder(name: str) -> str:
+    """Downloads in a child: a process inherits the peak memory of the one that starts it."""
+    import subprocess
+
+    code = "import sys, terrain; print(terrain.locate(sys.argv[1]).folder)"
+    return subprocess.check_output([sys.executable, "-c", code, name], text=True).strip()
+
+
+def fresh(*arguments: object) -> Command:
+    return terrain(*map(str, arguments), "--force", "--device", "cpu")
+
+
+def weightwatcher(repeats: int) -> None:
+    install_weightwatcher()
+    for name in ("t5-small", BERT, "bert-large"):
+        path = folder(name)
+        commands = {"spectra": fresh("profile", path, *SPECTRA), "all metrics": fresh("profile", path)}
+        runs = side_by_side(
+            {"WeightWatcher": peer("weightwatcher", path), "floor": peer("floor", path), **commands}, repeats
+        )
+        theirs, floor = runs["WeightWatcher"], float(runs["floor"].output)
+        print(f"{name}\n  {'WeightWatcher':14}{theirs}\n  {'floor':14}{floor:7.2f} s")
+        for job in commands:
+            ours = runs[job]
+            ratios = f"{theirs.seconds / ours.seconds:.1f}× faster, 1/{theirs.megabytes / ours.megabytes:.1f} of the memory"
+            print(f"  {job:14}{ours}  {ratios}, {ours.seconds / floor:.2f}× the floor")
+
+
+def compare(repeats: int) -> None:
+    paths = folder("bert-large"), folder("dinov2-large")
+    scripts = {f"{library} script": peer("script", library, *paths) for library in ("torch", "scipy")}
+    runs = side_by_side({**scripts, "terrain": fresh("compare", *paths, "--only", "attention")}, repeats)
+    for name, timing in runs.items():
+        print(f"  {name:14}{timing}  {timing.seconds / runs['terrain'].seconds:.1f}× terrain's time")
+
+
+def commands(repeats: int) -> None:
+    """Every command, and the Python API, on models of other kinds."""
+    pickled = WORK / "bert.bin"
+    convert = "import sys, torch, safetensors.torch as s; torch.save(s.load_file(sys.argv[1]), sys.argv[2])"
+    timed([sys.executable, "-c", convert, f"{folder(BERT)}/model.safetensors", pickled])
+    models = {
+        "a conv net": folder("microsoft/resnet-50"),
+        "a bf16 grouped-query decoder": folder("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "a VAE": folder("sdxl-vae"),
+        "a .bin": str(pickled),
+    }
+    small, tuned, base = folder("t5-small"), folder(NER), folder(CASED)
+    jobs = {
+        "--help": terrain("--help"),
+        "list": terrain("list"),
+        "inspect t5-small": terrain("inspect", small),
+        "profile t5-small": fresh("profile", small),
+        "the same from Python": [
+            sys.executable,
+            "-c",
+            f"import terrain; terrain.profile({small!r}, force=True, device='cpu')",
+        ],
+        "the same again": terrain("profile", small),
+        "report on it": terrain("report", "profiles/t5-small.parquet"),
+        "audit": terrain("audit"),
+        "compare a fine-tune": fresh("compare", tuned, base),
+        "compare again": terrain("compare", tuned, base),
+        **{
+            f"profile {kind}": fresh("profile", path, "--heads", 12)
+            if kind == "a .bin"
+            else fresh("profile", path)
+            for kind, path in models.items()
+        },
+    }
+    for name, timing in side_by_side(jobs, repeats).items():
+        print(f"  {name:38}{timing}")
+
+
+def depth(repeats: int) -> None:
+    paths = {n: generated.checkpoint(f"t5-{n}", generated.t5(n, 512, 1024, 8)) for n in (8, 80)}
+    few, many = side_by_side({str(n): fresh("profile", path) for n, path in paths.items()}, repeats).values()
+    print(f"  16 layers {few}\n 160 layers {many}")
+    print(f"  {many.seconds / few.seconds:.1f}× the time, {many.megabytes / few.megabytes:.2f}× the memory")
+
+
+def large(repeats: int) -> None:
+    """Each runs once."""
+    table = generated.checkpoint("table", iter([("embed_tokens.weight", (256_000, 1152))]))
+    print(f"  a table of 256,000 × 1152       {timed(fresh('profile', table))}")
+    xxl = timed(fresh("profile", generated.checkpoint("xxl", generated.t5(1, 4096, 10240, 64))))
+    print(f"  two layers of T5-XXL            {xxl}  all 48 would take {24 * xxl.seconds / 60:.0f} minutes")
+    unet = generated.checkpoint("sdxl-unet", generated.sdxl_unet())
+    print(f"  the SDXL UNet's shapes          {timed(fresh('profile', unet))}")
+    print(f"  the same again                  {timed(terrain('profile', unet))}")
+    print(f"  its report                      {timed(terrain('report', f'profiles/{unet.name}.parquet'))}")
+
+
+SUITES: dict[str, Callable[[int], None]] = {
+    s.__name__: s for s in (weightwatcher, compare, commands, depth, large)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=list(SUITES), help=", ".join(SUITES))
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    shutil.rmtree(WORK / "profiles", ignore_errors=True)
+    for suite in arguments.suites:
+        print(f"== {suite}")
+        SUITES[suite](arguments.repeats)
