@@ -5,7 +5,7 @@ import runpy
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from importlib.metadata import EntryPoint, EntryPoints, entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -59,7 +59,7 @@ class Group(Generic[T]):
 
 
 @cache
-def _installed() -> EntryPoints:
+def _installed() -> Any:  # its class differs between Python 3.11 and 3.12
     return entry_points()
 
 

@@ -126,7 +126,7 @@ def addresses(trial: Trial) -> Verdict:
                 f"{count} weights are at {address}: {names}. "
                 "Give each its own stack, layer, role or expert, or pass `cross=True`"
             )
-    views = {}
+    views: dict[tuple[str, str], str] = {}
     for address, weight in items:
         if (view := (weight.key, repr(weight.steps))) in views:
             return failed(f"{weight.key} is both {views[view]} and {address}. Name it once, or split it")

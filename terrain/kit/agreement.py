@@ -29,7 +29,7 @@ def attention(sites: Sequence[Site], trace: Trace) -> Verdict:
             site, verdict = found[0]
             where = f"{site.address('')} ({len(found)} of {len(blocks)} blocks)".replace("  ", " ")
             return Verdict(verdict.status, f"{where}: {verdict.message}")
-    return passed(f"queries, keys, values and output are the module's own in all {len(blocks)} blocks")
+    return passed(f"q, k, v and o give what the module computes, in all {len(blocks)} blocks of a small copy")
 
 
 def orientation(sites: Sequence[Site], trace: Trace) -> Verdict:

@@ -214,8 +214,10 @@ def _fused(name: str, rows: int, query_rows: int, flipped: bool) -> Iterator[str
         yield "q, k, v = fused.split([fused.shape[1], shared, shared])"
     elif name.endswith("query_key_value"):
         yield "# CONFIRM: the rows are Q, K and V of one head, then of the next. For thirds: fused.split(3)"
+        yield "if not layer.heads:"
+        yield '    raise Mismatch("the fused weight cannot be cut without a head count; give --heads")'
         yield "width = fused.shape[1]"
-        yield "by_head = fused.reshape(layer.heads or 1, 3, -1, width)"
+        yield "by_head = fused.reshape(layer.heads, 3, -1, width)"
         yield "q, k, v = (by_head[:, i].reshape(-1, width) for i in range(3))"
     else:
         yield "# CONFIRM: the rows are all of Q, then K, then V. If they alternate by head, the check says so."

@@ -86,6 +86,8 @@ def _against_chance(statistic: Statistic, *columns: np.ndarray) -> str | None:
     """A gap counts from one simulated spread on, and a stated spread may be out by a factor of two."""
     values, levels, stated = columns
     gaps, level, claimed = values - levels, levels.mean(), stated.mean()
+    if statistic.reciprocal:
+        gaps *= np.abs(levels / values)
     least = statistic.least_effect * (abs(level) if statistic.relative else 1)
     # A skewed statistic may state its median, and its sd depends on a few draws; so either measure will do.
     spreads = gaps.std(ddof=1), np.subtract(*np.percentile(gaps, [84, 16])) / 2

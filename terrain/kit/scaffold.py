@@ -16,14 +16,14 @@ from terrain.kit.drafting import draft, literal
 from terrain.kit.specimens import headers, model_type, specimen
 
 # Names that the generated files use for something else.
-_RESERVED = ("adapter", "metric", "kit", "json", "model", "report", "range", "sum", "int")
+_RESERVED = ("adapter", "metric", "kit", "report", "range", "sum", "int")
 
 
 @dataclass
 class Package:
     folder: Path
     source: str  # the plugin's file, inside the folder
-    model: str | None
+    model: str | None  # what to check it on
     marks: int  # guesses for the author to confirm
 
 
@@ -66,6 +66,8 @@ def create(name: str, kind: Literal["adapter", "metric"], model: str | None, out
     for path in ("pyproject.toml", source, f"tests/test_{kind}.py"):
         files[path] = templates.get_template(f"{Path(path).name}.jinja").render(fields, body=body)
     _write(folder, files)
+    if kind == "adapter" and not model:
+        model = str(folder / "tests/headers.json")
     return Package(folder, source, model, sum("# CONFIRM" in line for line in body))
 
 

@@ -50,7 +50,7 @@ def specimen(model: Any) -> Specimen:
     name = None
     if isinstance(model, str | os.PathLike):
         if os.fspath(model).endswith(".json") and not os.fspath(model).endswith(".index.json"):
-            return Specimen(os.fspath(model), read_json(Path(model)))
+            return _from_json(Path(model))
         component = None
         if isinstance(model, str) and "#" in model and not os.path.exists(model):
             model, _, component = model.rpartition("#")
@@ -62,6 +62,22 @@ def specimen(model: Any) -> Specimen:
     return Specimen(
         name or model_type(checkpoint.config) or "the given tensors", checkpoint.config, checkpoint
     )
+
+
+def _from_json(path: Path) -> Specimen:
+    """A config, or the arguments of `headers`."""
+    content = read_json(path)
+    if "shapes" not in content:
+        return Specimen(path.name, content)
+    try:
+        checkpoint = headers(**content)
+        if any(type(n) is not int or n < 0 for tensor in checkpoint.tensors.values() for n in tensor.shape):
+            raise ValueError
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TerrainError(
+            f"{path} should hold only `config` and `shapes`, a list of sizes by name"
+        ) from error
+    return Specimen(path.name, checkpoint.config, checkpoint)
 
 
 def model_type(config: Mapping[str, Any]) -> str | None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
 
 from terrain.errors import first_line
 from terrain.kit.inputs import inputs
@@ -22,6 +22,7 @@ from terrain.model.building import build
 
 Values = NDArray[Any]
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_Mode: Any = _python_dispatch.TorchDispatchMode  # which has no annotations
 
 
 @dataclass(eq=False)
@@ -65,7 +66,7 @@ class Trace:
         return [projection for projection in self.projections if projection.holds(view)]
 
 
-class _EqualPositions(TorchDispatchMode):
+class _EqualPositions(_Mode):  # type: ignore[misc]
     """Every angle is zero, so rotary embeddings turn nothing; and every sigmoid gate is open."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,7 +77,7 @@ class _EqualPositions(TorchDispatchMode):
         return torch.ones_like(result) if name == "sigmoid" else result
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(_Mode):  # type: ignore[misc]
     """An attention is a product of two activations, a softmax, and another such product."""
 
     def __init__(self, model: Any, trace: Trace) -> None:

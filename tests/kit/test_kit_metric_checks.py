@@ -27,6 +27,7 @@ def test_a_right_metric_passes_everything():
     assert [outcome.status for outcome in kit.check(of(right))] == ["passed"] * 5
 
 
+@pytest.mark.filterwarnings("ignore:std")
 @pytest.mark.parametrize(
     ("plugin", "check", "advice"),
     [

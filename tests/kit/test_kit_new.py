@@ -2,6 +2,7 @@
 
 import ast
 import runpy
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -27,6 +28,8 @@ def test_a_new_package_has_an_entry_point_and_a_passing_test(command, options, k
     project = tomllib.loads(Path("terrain-my-own/pyproject.toml").read_text())["project"]
     assert project["entry-points"] == {f"terrain.{kind}s": {"my_own": f"terrain_my_own.{kind}:my_own"}}
     assert project["dependencies"] == []
+    advised = command(*shlex.split(made.out.splitlines()[1])[1:], "--json")
+    assert advised.status == 0 and [outcome["status"] for outcome in advised.json[:5]] == ["passed"] * 5
     ran = subprocess.run([sys.executable, "-m", "pytest", "terrain-my-own"], capture_output=True, text=True)
     assert "1 passed" in ran.stdout, ran.stdout
 
@@ -89,6 +92,7 @@ def test_nothing_is_overwritten(command):
         (["new", "mine", "--from", "./absent"], "no such file"),
         (["new", "mine", "--from", "flat"], "no numbered layers"),
         (["new", "mine", "--from", "flat/config.json"], "no tensor names"),
+        (["check", "bert", "--model", "flat/shapes.json"], "a list of sizes"),
         (["check", "brt"], "Did you mean bert"),
         (["check", "absent.py"], "no such file"),
         (["check", "flat/empty.py"], "defines no plugin"),
@@ -98,6 +102,7 @@ def test_nothing_is_overwritten(command):
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(command, tmp_path, arguments, cause):
     folder = save("flat", {"x.weight": gaussian(4, 4)}, {"a": 1})
+    (folder / "shapes.json").write_text('{"shapes": {"x": "wide"}}')
     (folder / "empty.py").write_text("")
     (folder / "exits.py").write_text("raise SystemExit(0)")
     assert cause in command("plugin", *arguments).complaint
