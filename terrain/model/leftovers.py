@@ -10,8 +10,6 @@ from terrain.model.node import is_number
 from terrain.model.sites import Address, Mismatch, Site, Weight
 
 _TRANSPOSED = re.compile(r"conv_?tr|transposed?_?conv|deconv", re.IGNORECASE)
-# Weight normalisation stores a kernel's direction as `weight_v` or `original1`, and its length apart.
-_KERNELS = ("weight", "kernel", "weight_v", "original1")
 _ALIASES = {"gamma": "weight", "beta": "bias"}
 
 
@@ -114,7 +112,7 @@ def _views(
     shape, text = weight.shape, ".".join(name)
     if len(shape) == 3 and "expert" in text.lower():
         yield from (("other", expert, weight[expert]) for expert in range(shape[0]))
-    elif len(shape) > 2 and name[-1] in _KERNELS and "norm" not in text.lower()[-20:]:
+    elif len(shape) > 2 and name[-1] in ("weight", "kernel") and "norm" not in text.lower()[-20:]:
         fed_by_columns = bias and bias.shape == shape[1:2] != shape[:1]
         if transposed or fed_by_columns or _TRANSPOSED.search(text):
             weight = weight.transpose(1, 0, *range(2, len(shape)))

@@ -71,7 +71,8 @@ class Matcher:
         claimed: set[str] = set()
         for numbers in (0, 1):  # a prefix may hold a number, as in `0.auto_model.encoder.layer.0`
             free = [name for name, w in weights.items() if w.key not in claimed and w.is_matrix]
-            tried = (self._try(p, tree, root) for root in _roots(free, numbers) for p in self.adapters)
+            roots = _roots(free, numbers) or ([] if numbers else [()])
+            tried = (self._try(p, tree, root) for root in roots for p in self.adapters)
             found = sorted(filter(None, tried), key=lambda attempt: attempt[0].merit, reverse=True)
             for match, conflicts in found:
                 if not match.keys & claimed:

@@ -206,7 +206,9 @@ class Node:
             if weight := found.weight if isinstance(found, Node) else found:
                 if not weight.size:
                     raise Mismatch(f"the view of {weight.key} is empty")
-                weights[role] = weight if kind == "conv" else weight.squeeze()
+                weight = weight if kind == "conv" else weight.squeeze()
+                one_row = kind in ("embedding", "other") and weight.is_matrix and weight.shape[0] == 1
+                weights[role] = weight.reshape(-1) if one_row else weight
         return Site(self.stack, kind, self.layer, weights)
 
 

@@ -75,9 +75,7 @@ def heads(layout):
 
 def assert_same(layout, reference, atol=0.0):
     """The same addresses, whatever the component, and the same numbers at each."""
-    found, wanted = ({at[1:]: array for at, array in values(side).items()} for side in (layout, reference))
+    found, wanted = ({at[1:]: weight for at, weight in side.items()} for side in (layout, reference))
     assert found.keys() == wanted.keys()
-    for address, array in wanted.items():
-        np.testing.assert_allclose(
-            found[address], array, rtol=0, atol=atol, err_msg=str(address), strict=True
-        )
+    for at, weight in wanted.items():
+        np.testing.assert_allclose(found[at].read(), weight.read(), 0, atol, err_msg=str(at), strict=True)

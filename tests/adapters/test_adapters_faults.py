@@ -17,7 +17,7 @@ def by_key(layout):
 
 
 def rows(model, metrics, **options):
-    return terrain.profile(model, metrics=metrics, device="cpu", workers=1, out=None, **options).frame
+    return terrain.profile(model, metrics=metrics, device="cpu", workers=1, out=None, **options).frame()
 
 
 def test_unrecognised_names_are_measured_as_plain_matrices():
@@ -171,6 +171,24 @@ def test_fused_qkv_is_measured_in_three_parts():
         role: float(torch.linalg.matrix_norm(part, 2)) for role, part in zip("qkv", thirds, strict=True)
     }
     assert dict(zip(table.role, table.value, strict=True)) == pytest.approx(expected)
+
+
+def test_a_table_of_one_row_is_a_vector():
+    layout = layout_of(build(SMALL_MODELS["roberta"] | {"type_vocab_size": 1}))
+    assert [weight.shape for at, weight in layout.items() if at.role == "type"] == [(32,)]
+
+
+def test_a_model_without_numbered_layers_matches_by_its_config(tmp_path):
+    draft = tmp_path / "probe.py"
+    draft.write_text(
+        "import terrain\n"
+        "probe = terrain.adapter('probe')(lambda model: [model.at('a', 0).mlp(up='first', down='last')])\n"
+    )
+    tensors = {"first.weight": torch.randn(6, 4), "last.weight": torch.randn(4, 6)}
+    layout = layout_of(written(tmp_path / "probe", tensors, {"model_type": "probe"}), adapter=draft)
+    assert [str(address) for address, _ in layout.items()] == ["a 0 mlp up", "a 0 mlp down"]
+    with pytest.raises(TerrainError, match="does not match"):
+        layout_of(written(tmp_path / "other", tensors, {"model_type": "other"}), adapter=draft)
 
 
 def test_head_counts_are_not_guessed_and_can_be_given():

@@ -32,4 +32,4 @@ def feed_forward(mlp: Node) -> Iterator[Site]:
     yield mlp.mlp(router=mlp["gate|router"])
     shared = mlp["shared_expert|shared_experts"]
     yield shared.mlp(shared_up="up_proj", shared_gate="gate_proj", shared_down="down_proj")
-    yield mlp.other(shared_router=mlp["shared_expert_gate"].weight.reshape(-1))
+    yield mlp.other(shared_router="shared_expert_gate")

@@ -11,6 +11,7 @@ KNOWN_HEADS = {(1024, 24): 16}
 
 @adapter("bert", "roberta", "xlm-roberta", "camembert", "electra", presets=PRESETS)
 def bert(model: Node) -> Iterator[Site]:
+    model = model.section("text_config")
     for layer in model.layers("encoder", "encoder.layer", known=KNOWN_HEADS):
         projections = "self.query", "self.key", "self.value", "output.dense"
         yield layer["attention"].attention(*projections)

@@ -23,7 +23,7 @@ def llama_cpp(model: Node) -> Iterator[Site]:
     def gain(norm: Node) -> Weight:
         return norm.weight - 1 if family in SHIFTED else norm.weight
 
-    for layer in model.layers(stack, "blk", **KEYS):
+    for layer in model.layers(stack, "blk", known=None, **KEYS):
         q, k, v = fused_qkv(layer["attn_qkv"].weight, layer["attn_output"].weight)
         site = layer.attention(q or "attn_q", k or "attn_k", v or "attn_v", "attn_output")
         if family in INTERLEAVED and site.head_size:
@@ -53,4 +53,4 @@ def feed_forward(layer: Node) -> Iterator[Site]:
     for number in range(down.shape[0] if down and len(down.shape) == 3 else 0):
         yield layer.mlp(number, up=up[number], gate=gate[number], down=down[number])
     yield layer.mlp(shared_up="ffn_up_shexp", shared_gate="ffn_gate_shexp", shared_down="ffn_down_shexp")
-    yield layer.other(shared_router=layer["ffn_gate_inp_shexp"].weight.reshape(-1))
+    yield layer.other(shared_router="ffn_gate_inp_shexp")

@@ -13,7 +13,7 @@ PRESETS = {
 
 @adapter("t5gemma2", presets=PRESETS)
 def t5gemma2(model: Node) -> Iterator[Site]:
-    encoder = (model["encoder.text_model"] or model["encoder"]).section("encoder.text_config")
+    encoder = (model["encoder.text_model"] or model["encoder"]).section("encoder.text_config", "encoder")
     sign = "encoder.text_model|encoder.layers.0." + (
         "mlp.gate_proj" if model.partial else "pre_self_attn_layernorm"
     )

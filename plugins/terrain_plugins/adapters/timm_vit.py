@@ -16,7 +16,8 @@ def timm_vit(model: Node) -> Iterator[Site]:
     # The small size has 6 heads, but MoCo v3's has 12: timm's name or DINOv2's layer scale tells them apart.
     small = "_small_" in str(model.setting("architecture")) or "blocks.0.ls1" in model
     known = KNOWN_HEADS | {(384, 12): 6} if small else KNOWN_HEADS
-    yield from tower(model.section("vision_config", "model_args"), known)
+    plain = model["patch_embed.proj"].weight  # XCiT has these names and sizes, a deeper stem and other heads
+    yield from tower(model.section("vision_config", "model_args"), known if plain else {})
 
 
 def tower(model: Node, known: dict[tuple[int, int], int]) -> Iterator[Site]:
@@ -32,7 +33,7 @@ def tower(model: Node, known: dict[tuple[int, int], int]) -> Iterator[Site]:
     top = model.at("vision")
     yield top.conv(patch="patch_embed.proj")
     yield top.embedding(position="pos_embed")
-    yield top.other(class_token="cls_token", mask_token=top["mask_token"].weight.reshape(-1))
+    yield top.other(class_token="cls_token", mask_token="mask_token")
     yield top.other(registers="reg_token|register_tokens", distillation_token="dist_token")
     yield top.other(first_norm="norm_pre", norm="norm")
     yield model.other(classifier="head")

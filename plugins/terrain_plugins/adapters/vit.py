@@ -32,6 +32,6 @@ def ends(model: Node) -> Iterator[Site]:
         raise Mismatch("there are no embeddings.patch_embeddings")
     yield tables.conv(patch="patch_embeddings.projection")
     yield tables.embedding(position="position_embeddings")
-    yield tables.other(class_token="cls_token", mask_token=tables["mask_token"].weight.reshape(-1))
+    yield tables.other(class_token="cls_token", mask_token="mask_token")
     yield tables.other(registers="register_tokens", distillation_token="distillation_token")
     yield top.other(norm="layernorm", pooler="pooler.dense")
