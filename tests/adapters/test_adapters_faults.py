@@ -154,6 +154,11 @@ def test_attention_head_dim_is_the_number_of_heads():
     assert {(site.heads, site.head_size) for site in sites if site.is_block} == {(5, 64)}
 
 
+def test_a_config_in_memory_may_hold_head_counts_in_a_tuple():
+    model = build(SMALL_MODELS["unet-sdxl"] | {"attention_head_dim": (1, 2, 4)}, device="meta")
+    assert heads(layout_of(model)) == heads(layout_of(small("unet-sdxl")))
+
+
 def test_proj_in_as_a_matrix_and_as_a_kernel():
     kernels = small("unet-sd15").state_dict()
     matrices = {key: value.squeeze() if ".proj_" in key else value for key, value in kernels.items()}

@@ -74,7 +74,7 @@ def transformer(layer: Node, level: int) -> Iterator[Site]:
 def head_count(layer: Node, level: int) -> int | None:
     """In this class's config, `attention_head_dim` is the number of heads."""
     stated = layer.setting("num_attention_heads|attention_head_dim")
-    if isinstance(stated, list):
+    if isinstance(stated, list | tuple):
         if "_blocks." in layer.path and ("input_" in layer.path or "output_" in layer.path):
             stated = None  # the config's lists do not follow LDM's numbering
         else:
