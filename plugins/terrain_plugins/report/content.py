@@ -74,7 +74,7 @@ def gaps_table(zoo: Zoo, title: str) -> Table:
         [label, *(signed(mean_gap(compared(result, key), s), s) for key, s in statistics.items())]
         for label, result in zoo.items()
     ]
-    return Table(title, ["", *map(name, statistics)], rows)
+    return Table(title, ["result", *map(name, statistics)], rows)
 
 
 def split(results: Zoo) -> dict[str, Zoo]:

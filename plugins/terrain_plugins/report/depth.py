@@ -1,5 +1,6 @@
 """Each statistic from the first layer to the last, in its chance band."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -66,19 +67,21 @@ def _series(points: dict[int, list[Row]], statistic: Statistic) -> dict[str, Any
     }
     if any(mean["chance"] is not None for mean in means):
         series["chance"] = [rounded(mean["chance"], 5) for mean in means]
-        series["reach"] = [
-            rounded(reach(points[x], mean["chance"], statistic), 3)
-            for x, mean in zip(places, means, strict=True)
-        ]
+        spreads = (fmean(row.chance_sd or 0 for row in points[x]) for x in places)
+        bands = [band(mean["chance"], sd, statistic) for mean, sd in zip(means, spreads, strict=True)]
+        series["low"], series["high"] = ([rounded(ends[side], 5) for ends in bands] for side in (0, 1))
     return series
 
 
-def reach(rows: Sequence[Row], chance: float | None, statistic: Statistic) -> float | None:
-    """How far from chance a value may lie without being beyond it."""
+def band(chance: float | None, spread: float, statistic: Statistic) -> tuple[float | None, float | None]:
+    """The values that `Statistic.beyond` leaves at chance. An upper end of None is open."""
     if chance is None:
-        return None
-    least = statistic.least_effect * (abs(chance) if statistic.relative else 1)
-    return max(SPREADS * fmean(row.chance_sd or 0 for row in rows), least)
+        return None, None
+    least, reach = statistic.least_effect * (abs(chance) if statistic.relative else 1), SPREADS * spread
+    low, high = chance - reach, chance + reach
+    if statistic.reciprocal and chance > 0:
+        low, high = chance**2 / high, chance**2 / low if low > 0 else math.inf
+    return min(low, chance - least), None if high == math.inf else max(high, chance + least)
 
 
 def _label(rows: Sequence[Row]) -> str:

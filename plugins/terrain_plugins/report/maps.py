@@ -1,6 +1,7 @@
 """Heat maps: heads by layer, layers against each other, and the change by layer and role."""
 
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from .numbers import Key, gap, kind_name, name, rounded
 from .places import Depths, Track
 from .spectra import Floats, stored
 
+NOISE_SPAN = 16  # standard deviations
 MOST_ROLES = 40  # rows of a change map
 CHANGES = [("delta", "relative_change"), ("delta", "rank"), ("delta", "effective_rank")]
 
@@ -30,6 +32,8 @@ def _heads(result: Result, depths: Depths, key: Key) -> View:
     panels = []
     for track, found in depths.tracks(rows).items():
         cells = {(row.head or 0, depths.x(row)): row for row in found}
+        if len(cells) < 2:
+            continue
         xs, ys = (range(max(cell[axis] for cell in cells) + 1) for axis in (1, 0))
         grid = [[cells.get((y, x)) for x in xs] for y in ys]
         values = [[row and rounded(row.value, 3) for row in line] for line in grid]
@@ -39,7 +43,10 @@ def _heads(result: Result, depths: Depths, key: Key) -> View:
             panel |= {"z": gaps, "values": values, "zTitle": "gap", "percent": statistic.relative}
         panels.append(panel)
     caption = statistic.meaning + ("" if against else " (it has no chance level, so the colour is the value)")
-    return View(name(key), caption, _on_one_scale(panels, signed=against))
+    # The scale spans several times the noise, so that heads at chance stay pale even where all of them are.
+    spreads = [gap((row.chance or 0) + (row.chance_sd or 0), row.chance, statistic) or 0 for row in rows]
+    least = NOISE_SPAN * median(spreads or [0])
+    return View(name(key), caption, _on_one_scale(panels, against, least))
 
 
 def similarity_figure(result: Result, depths: Depths) -> list[Figure]:
@@ -134,8 +141,8 @@ def _by_role(depths: Depths, key: Key, rows: Sequence[Row]) -> list[Panel]:
     return _on_one_scale(panels, signed=against)
 
 
-def _on_one_scale(panels: list[dict[str, Any]], signed: bool) -> list[Panel]:
+def _on_one_scale(panels: list[dict[str, Any]], signed: bool, least: float = 0) -> list[Panel]:
     cells = [cell for panel in panels for line in panel["z"] for cell in line if cell is not None]
-    most = max(map(abs, cells), default=0) or 1
+    most = max([least, *map(abs, cells)]) or 1
     low = -most if signed or min(cells, default=0) < 0 else 0
     return [panel | {"range": [low, most]} for panel in panels]

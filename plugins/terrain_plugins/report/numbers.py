@@ -50,7 +50,7 @@ def number(value: float | None) -> str:
     if value is None:
         return "–"
     size = abs(value)
-    if size >= 1e5 or 0 < size < 5e-4:
+    if size >= 1e5 or 1e-12 < size < 5e-4:
         return f"{value:.1e}".replace("-", "−")
     return f"{value:z.{0 if size >= 100 else 1 if size >= 10 else 2 if size >= 2 else 3}f}".replace("-", "−")
 

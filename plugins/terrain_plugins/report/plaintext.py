@@ -21,7 +21,13 @@ def markdown(results: Zoo) -> str:
     if len(accounts) > 1:
         blocks += [f"# {len(accounts)} results"]
         blocks += _table(
-            Table("Verdicts and findings", ["", ""], [[a.label, a.lead] for a in accounts], 2), 2
+            Table(
+                "Verdicts and findings",
+                ["result", "verdict or findings"],
+                [[a.label, a.lead] for a in accounts],
+                2,
+            ),
+            2,
         )
         for noun, zoo in split(results).items():
             blocks += _table(gaps_table(zoo, f"The {noun}' mean gaps to chance"), 2) if len(zoo) > 1 else []

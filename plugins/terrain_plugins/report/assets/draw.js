@@ -50,16 +50,17 @@ function frame(panel, colours, more) {
 // Layers and heads are whole numbers, which plotly would divide further where there are few.
 const whole = (count) => (count <= 8 ? { tick0: 0, dtick: 1 } : {});
 
-function band(series, colour, alpha) {
+// A band that is open above ends at `top`. The dashes are wide, to show behind a curve that lies on them.
+function band(series, colour, top) {
   const known = series.x.map((_, i) => i).filter((i) => series.chance[i] !== null);
   const at = known.length === 1 ? [known[0], known[0]] : known;
   const x = at.map((i, place) => series.x[i] + (known.length === 1 ? place * 0.6 - 0.3 : 0));
-  const edge = (sign) => at.map((i) => series.chance[i] + sign * series.reach[i]);
+  const edge = (ends) => at.map((i) => Math.min(ends[i] ?? top, top));
   const quiet = { mode: "lines", hoverinfo: "skip" };
   return [
-    { ...quiet, x: [...x, ...[...x].reverse()], y: [...edge(1), ...edge(-1).reverse()],
-      fill: "toself", fillcolor: faded(colour, alpha), line: { width: 0 } },
-    { ...quiet, x, y: at.map((i) => series.chance[i]), line: { color: colour, width: 1.5, dash: "dash" } },
+    { ...quiet, x: [...x, ...[...x].reverse()], y: [...edge(series.high), ...edge(series.low).reverse()],
+      fill: "toself", fillcolor: faded(colour, 0.14), line: { width: 0 } },
+    { ...quiet, x, y: at.map((i) => series.chance[i]), line: { color: faded(colour, 0.6), width: 4, dash: "7px,6px" } },
   ];
 }
 
@@ -70,8 +71,12 @@ function lines(panel, colours, colourOf) {
     const key = JSON.stringify([series.x, series.chance]);
     levels.set(key, [...(levels.get(key) ?? []), series]);
   }
+  const reached = panel.series.flatMap((series) => [...series.y, ...(series.chance ?? [])]);
+  const [least, most] = [Math.min, Math.max].map((pick) => reached.reduce((a, b) => pick(a, b ?? a)));
+  const open = panel.series.some((series) => series.high?.some((end, i) => end === null && series.low[i] !== null));
+  const top = open ? most + (most - least || Math.abs(most)) / 2 : Infinity;
   const bands = [...levels.values()].flatMap((alike) =>
-    band(alike[0], alike.length > 1 ? colours.faint : colourOf(alike[0].name), 0.14));
+    band(alike[0], alike.length > 1 ? colours.faint : colourOf(alike[0].name), top));
   const shown = panel.percent ? "%{y:+.1%}" : "%{y}";
   const again = (i) => panel.series.slice(0, i).some((earlier) => earlier.name === panel.series[i].name);
   const curves = panel.series.map((series, i) => ({

@@ -1,0 +1,107 @@
+"""What `terrain report` reads, where it writes, and its plain formats."""
+
+import csv
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import terrain
+from support import gaussian
+from terrain_plugins.report import write_report
+
+
+def text(path):
+    return Path(path).read_text(encoding="utf-8")
+
+
+def test_the_default_is_every_result_and_other_files_are_left_out(command, profiles):
+    terrain.write_results([{"value": 1.0}], profiles / "battery.parquet", {"data": "captions"})
+    pd.DataFrame({"a": [1]}).to_parquet(profiles / "foreign.parquet")
+    outcome = command("report")
+    assert outcome.status == 0 and "reports/zoo.html" in outcome.out
+    assert [line.split()[2] for line in outcome.err.splitlines()] == [
+        "profiles/battery.parquet",
+        "profiles/foreign.parquet",
+    ]
+    page = text("reports/zoo.html")
+    assert page.count("<section") == 5 and len(page) < 3e6
+    assert page.index("Verdict: fine-tuned") < page.index("<figure")
+
+
+def test_a_result_is_found_by_name_by_file_or_by_its_models_folder(command, profiles, stored):
+    names = "base", "base.parquet", "profiles/base.parquet", stored.parent / "base"
+    assert command("report", *names, "--format", "md").status == 0
+    assert text("reports/base.md").startswith("# base\n\n**No findings**")
+
+
+def test_two_results_of_one_name_are_told_apart(profiles):
+    shutil.copy(profiles / "base.parquet", profiles / "again.parquet")
+    report = text(write_report("base", "again", out="two.md"))
+    assert "## base (profiles/base.parquet)" in report and "## base (profiles/again.parquet)" in report
+
+
+def test_the_same_results_give_the_same_bytes(profiles):
+    assert write_report("base", out="a.html").read_bytes() == write_report("base", out="b/").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["bsae"], "Did you mean base"),
+        (["elsewhere/gone.parquet"], "no such result"),
+        (["notes.txt"], "not a result"),
+        (["empty"], "holds no profile"),
+        (["battery.parquet"], "neither a profile nor a comparison"),
+        (["--out", "report.pdf"], "give --format"),
+        (["--out", "kept.html", "--format", "csv"], "ends in .html"),
+        (["--out", "profiles/base.parquet", "--format", "csv"], "named like a result"),
+        (["base", "--out", "notes.txt/report.md"], "cannot write"),
+        (["gone", "--out", "kept.html"], "not a file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loses_nothing(command, profiles, arguments, words):
+    Path("empty").mkdir()
+    Path("notes.txt").write_text("notes")
+    Path("kept.html").write_text("kept")
+    terrain.write_results([{"value": 1.0}], "battery.parquet", {})
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    assert words in command("report", *arguments).complaint
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+
+
+def test_without_results_it_says_how_to_make_one(command):
+    assert "terrain profile" in command("report").complaint
+
+
+def test_a_partial_profile_does_not_pass_for_a_healthy_one():
+    result = terrain.profile({"x.weight": gaussian(20, 20)}, metrics="sparsity")
+    assert "metrics that were not run: dead_neurons, health" in text(write_report(result, format="md"))
+
+
+def test_markdown_keeps_names_as_text(hostile):
+    from markdown_it import MarkdownIt
+
+    report = text(write_report(hostile, format="md"))
+    assert report.index("2 findings") < report.index("Beside chance")
+    rendered = MarkdownIt("commonmark").enable("table").render(report)
+    assert "<td>&lt;script&gt;</td>" in rendered.replace(' style="text-align:left"', "")
+    assert r"<td>=1+1|[a](b)\n# c</td>" in rendered
+    assert not any(tag in rendered for tag in ("<script", "<img", "<a ", "<b>"))
+
+
+def test_csv_has_every_row_and_no_formula(hostile):
+    with write_report(hostile, format="csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert [float(r["value"]) if r["value"] else None for r in rows] == hostile.table["value"].to_pylist()
+    assert any(row["value"].startswith("-") for row in rows)
+    assert {row["tensor"] for row in rows if "1+1" in row["tensor"]} == {"'=1+1|[a](b)\n# c"}
+
+
+def test_the_commands_load_without_their_work():
+    script = "import sys, terrain_plugins.report.cli, terrain_plugins.audit.cli; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert not {"numpy", "pandas", "plotly", "jinja2", "pyarrow"} & set(loaded.split())
