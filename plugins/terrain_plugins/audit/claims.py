@@ -1,4 +1,4 @@
-"""The claims, and the models that they are about, as read from `claims.toml`."""
+"""The claims, and the models that they are about, as read from the TOML files in `paper/`."""
 
 import math
 import tomllib
@@ -67,7 +67,9 @@ class Paper:
 
 
 def load_paper() -> Paper:
-    data = tomllib.loads((files(__package__) / "claims.toml").read_text(encoding="utf-8"))
+    folder = files(__package__) / "paper"
+    names = sorted(file.name for file in folder.iterdir() if file.name.endswith(".toml"))
+    data = tomllib.loads("\n".join((folder / name).read_text(encoding="utf-8") for name in names))
     return Paper(_models(data["models"]), [_claim(dict(entry), data["groups"]) for entry in data["claims"]])
 
 
@@ -106,7 +108,7 @@ def _claim(entry: dict[str, Any], groups: Mapping[str, Sequence[str]]) -> Claim:
 def _figure(paper: Any, tolerance: float | None) -> tuple[str, float, float, float]:
     """Figures are text, so that they keep their digits. One unit of the last is the default tolerance."""
     if isinstance(paper, dict):
-        return f"< {paper['most']}", -math.inf, float(paper["most"]), 0.0
+        return f"≤ {paper['most']}", -math.inf, float(paper["most"]), 0.0
     ends = [paper] if isinstance(paper, str) else paper
     if tolerance is None:
         tolerance = 10.0 ** -len(ends[0].partition(".")[2])

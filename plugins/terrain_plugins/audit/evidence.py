@@ -71,11 +71,15 @@ class Battery(Stored):
         return super().rows(statistic, {"protocol": "true_pairs", **where})
 
     @cached_property
-    def setting(self) -> str:
+    def subject(self) -> str:
         """What it was measured on, which is seldom what the paper used."""
         about = self.result.metadata
         text, vision = (str(about.get(side, "unknown")).partition("@")[0] for side in ("text", "vision"))
-        words = f"Measured on {about.get('data', 'unknown data')} with {text} and {vision}"
+        return f"{about.get('data', 'unknown data')} with {text} and {vision}"
+
+    @cached_property
+    def setting(self) -> str:
+        about, words = self.result.metadata, f"Measured on {self.subject}"
         if len(pools := self.rows("text_to_image.r1", {"experiment": "seeds"})):
             pairs, pool = pools[["training_pairs", "pool"]].max()
             words += f" ({pairs:,.0f} training pairs, a pool of {pool:,.0f})"

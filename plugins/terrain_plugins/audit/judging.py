@@ -46,7 +46,7 @@ class Judgement:
     missing: Sequence[str]
     beside: Mapping[str, Sequence[Part]]
     notes: Sequence[str]
-    stand_in: bool
+    caveats: Sequence[str]
 
 
 def judge(claim: Claim, evidence: Evidence, models: Mapping[str, Model]) -> Judgement:
@@ -61,12 +61,15 @@ def judge(claim: Claim, evidence: Evidence, models: Mapping[str, Model]) -> Judg
         if name in models and (other := models[name].stands_in_for)
     ]
     notes += stand_ins
+    caveats = ["with a stand-in"] if stand_ins else []
     for subject in claim.measure.on:
         if isinstance(stored := evidence.find(subject, claim.measure), Battery):
             notes.append(stored.setting)
+            caveats += [f"on {stored.subject}"] if parts else []
         if stored and subject in missing:
             notes.append(f"{stored.result.path} has too few of the rows that this claim needs.")
-    return Judgement(claim, reading(claim, parts, missing), parts, missing, beside, notes, bool(stand_ins))
+            caveats.append("the stored result lacks rows")
+    return Judgement(claim, reading(claim, parts, missing), parts, missing, beside, notes, caveats)
 
 
 def reading(claim: Claim, parts: Sequence[Part], missing: Sequence[str]) -> str:

@@ -19,6 +19,7 @@ from .judging import AT_CHANCE, BEYOND, NOT_MEASURED, NOT_REPRODUCED, Judgement,
 
 HEADER = ["§", "Claim", "Paper", "Measured", "Chance", "Reading"]
 STYLES = {BEYOND: "green", AT_CHANCE: "cyan", NOT_REPRODUCED: "yellow", NOT_MEASURED: "dim"}
+TABLE_WIDTH = 140
 WIDTHS = {"Measured": 18, "Chance": 18, "Reading": 36}
 RULE = (
     "A claim is reproduced if every model at hand meets the paper's figure within the tolerance. It is beyond "
@@ -70,7 +71,7 @@ def _cells(judgement: Judgement) -> list[str]:
         numbers = [_span(*ends), _span(*(part.chance for part in parts))]
     if reading == NOT_MEASURED:
         reading += f": needs {_names(judgement.missing)}"
-    elif qualifiers := "; ".join(_qualifiers(judgement)):
+    if qualifiers := "; ".join(_qualifiers(judgement)):
         reading += f" ({qualifiers})"
     return [claim.section, claim.text, claim.paper, *numbers, reading]
 
@@ -82,11 +83,10 @@ def _qualifiers(judgement: Judgement) -> Iterator[str]:
             yield "chance is higher"
         elif above := sum(part.above for part in parts):
             yield f"{above} of {sum(part.count for part in parts)} values are above it"
-    if judgement.missing:
+    if parts and judgement.missing:
         noun = "pairs" if VERSUS in measure.on[0] else "models"
         yield f"{len(parts)} of {len(measure.on)} {noun} at hand"
-    if judgement.stand_in:
-        yield "with a stand-in"
+    yield from dict.fromkeys(judgement.caveats)
 
 
 def _beside(judgement: Judgement) -> Iterator[str]:
@@ -144,25 +144,36 @@ def _escaped(text: str) -> str:
 
 
 def show(audit: Audit) -> None:
-    """The table, with what qualifies a row under its claim. A note that several rows share is given once."""
+    """A table where the screen is wide enough, and otherwise a paragraph for each claim."""
     screen = Console(highlight=False)
     if not screen.is_terminal:
-        screen.width = max(screen.width, 160)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
-    for title in HEADER:
-        table.add_column(
-            title, overflow="fold", min_width=3 if title == "§" else 7, max_width=WIDTHS.get(title)
-        )
+        screen.width = max(screen.width, TABLE_WIDTH + 20)
+    wide = screen.width >= TABLE_WIDTH
+    table = Table(
+        box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0), show_header=wide
+    )
+    for title in HEADER if wide else HEADER[:2]:
+        table.add_column(title, overflow="fold", min_width=3, max_width=WIDTHS.get(title))
     told: set[str] = set()
     for judgement in audit.judgements:
         cells = [Text(terrain.plain(cell)) for cell in _cells(judgement)]
-        cells[-1].stylize(STYLES[judgement.reading])
-        notes = [note for note in judgement.notes if judgement.parts and note not in told]
-        told.update(notes)
-        several = judgement.parts and len(judgement.claim.measure.on) > 1
-        subjects = [f"On {_names([part.subject for part in judgement.parts])}."] if several else []
-        for line in [*subjects, *_beside(judgement), *notes]:
-            cells[1].append(f"\n· {terrain.plain(line)}", "dim")
-        table.add_row(*cells)
+        section, claim, paper, measured, chance, reading = cells
+        reading.stylize(STYLES[judgement.reading])
+        if not wide:
+            numbers = f", measured {measured}, chance {chance}" if judgement.parts else ""
+            claim.append(f"\n  paper {paper}{numbers}\n  ").append(reading)
+        for line in _remarks(judgement, told):
+            claim.append(f"\n  {terrain.plain(line)}", "dim")
+        table.add_row(*(cells if wide else [section, claim]))
     screen.print(table)
     screen.print(Text(f"\n{_tally(audit)}", "bold"))
+
+
+def _remarks(judgement: Judgement, told: set[str]) -> Iterator[str]:
+    """What qualifies a measured row. A note that several rows share is given once."""
+    if judgement.parts:
+        if len(judgement.claim.measure.on) > 1:
+            yield f"On {_names([part.subject for part in judgement.parts])}."
+        yield from _beside(judgement)
+        yield from (note for note in judgement.notes if note not in told)
+        told.update(judgement.notes)
