@@ -7,7 +7,6 @@ import terrain
 from report.pages import figures
 from support import bert_weights, gaussian, install_metric, key, save_bert
 from terrain_plugins.report import write_report
-from terrain_plugins.report.depth import band
 from terrain_plugins.report.spectra import law
 
 
@@ -22,16 +21,17 @@ def test_a_depth_curve_holds_each_layers_value_and_chance(profiles):
     assert curve["chance"] == pytest.approx([row.chance for row in rows], rel=1e-4)
 
 
-@pytest.mark.parametrize("spread", [0.001, 0.5, 3.0])
-@pytest.mark.parametrize("flags", [{}, {"relative": True}, {"relative": True, "reciprocal": True}])
-def test_a_band_ends_where_values_go_beyond_chance(spread, flags):
-    statistic = terrain.Statistic("", 0.1, **flags)
-    low, high = band(8.0, spread, statistic)
-    assert [statistic.beyond(low + step, 8.0, spread) for step in (-1e-6, 1e-6)] == [-1, 0]
-    if high is None:
-        assert statistic.beyond(1e9, 8.0, spread) == 0
-    else:
-        assert [statistic.beyond(high + step, 8.0, spread) for step in (-1e-6, 1e-6)] == [0, 1]
+def test_a_point_lies_outside_its_band_exactly_where_it_is_beyond_chance(profiles):
+    result, views = terrain.read(profiles / "base.parquet"), figures(write_report("base"))["depth"]
+    for statistic in ("effective_rank", "alpha"):
+        drawn = {
+            tensor: (y > (high or np.inf)) - (y < low)
+            for panel in views[f"spectrum · {statistic}"]
+            for s in panel["series"]
+            for tensor, y, low, high in zip(s["text"], s["y"], s["low"], s["high"], strict=True)
+        }
+        rows = terrain.measured(result, "spectrum", statistic)
+        assert drawn == {row.tensor: row.beyond for row in rows if row.layer is not None}
 
 
 @pytest.mark.parametrize("shape", [(200, 200), (150, 600)])

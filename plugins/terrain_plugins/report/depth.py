@@ -12,7 +12,6 @@ from .figure import Figure, Panel, View, figure
 from .numbers import Key, matrices, name, ordered_keys, rounded
 from .places import MAIN_KINDS, Depths
 
-SPREADS = 4  # as in Statistic.beyond
 BAND = "The dashed line is chance, and a point outside the band around it is beyond chance."
 
 
@@ -68,20 +67,17 @@ def _series(points: dict[int, list[Row]], statistic: Statistic) -> dict[str, Any
     if any(mean["chance"] is not None for mean in means):
         series["chance"] = [rounded(mean["chance"], 5) for mean in means]
         spreads = (fmean(row.chance_sd or 0 for row in points[x]) for x in places)
-        bands = [band(mean["chance"], sd, statistic) for mean, sd in zip(means, spreads, strict=True)]
+        bands = [_band(mean["chance"], sd, statistic) for mean, sd in zip(means, spreads, strict=True)]
         series["low"], series["high"] = ([rounded(ends[side], 5) for ends in bands] for side in (0, 1))
     return series
 
 
-def band(chance: float | None, spread: float, statistic: Statistic) -> tuple[float | None, float | None]:
-    """The values that `Statistic.beyond` leaves at chance. An upper end of None is open."""
+def _band(chance: float | None, spread: float, statistic: Statistic) -> tuple[float | None, float | None]:
+    """An upper end of None is open."""
     if chance is None:
         return None, None
-    least, reach = statistic.least_effect * (abs(chance) if statistic.relative else 1), SPREADS * spread
-    low, high = chance - reach, chance + reach
-    if statistic.reciprocal and chance > 0:
-        low, high = chance**2 / high, chance**2 / low if low > 0 else math.inf
-    return min(low, chance - least), None if high == math.inf else max(high, chance + least)
+    low, high = statistic.band(chance, spread)
+    return low, None if math.isinf(high) else high
 
 
 def _label(rows: Sequence[Row]) -> str:
