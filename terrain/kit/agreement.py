@@ -33,9 +33,9 @@ def attention(sites: Sequence[Site], trace: Trace) -> Verdict:
 
 
 def orientation(sites: Sequence[Site], trace: Trace) -> Verdict:
-    """Outside attention too, a row of the adapter's matrix must be a neuron of the module."""
+    """Outside attention blocks too, a row of the adapter's matrix must be a neuron of the module."""
     count, wrong = 0, []
-    for site in (site for site in sites if site.kind in ("mlp", "other")):
+    for site in (site for site in sites if not site.is_block and site.kind not in ("conv", "embedding")):
         order = {}
         for role, weight in site.weights.items():
             if (

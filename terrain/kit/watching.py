@@ -50,7 +50,7 @@ class _Watched(Node):
             options = [self[option] for option in part.split("|")] if isinstance(part, str) else [part]
             names = [option.key if isinstance(option, Weight) else option.path for option in options]
             self.attempt.missed += names
-            if site.weights and (kind.endswith("attention") or (kind == "mlp" and role in ("up", "down"))):
+            if site.weights and (roles.keys() == set("qkvo") or (kind == "mlp" and role in ("up", "down"))):
                 self.attempt.needed += names
         return site
 

@@ -17,4 +17,5 @@ def neox(model: Node) -> Iterator[Site]:
             q, k, v = (by_head[:, i].reshape(-1, width) for i in range(3))
             yield layer.attention(q, k, v, "attention.dense")
         yield layer.mlp(up="mlp.dense_h_to_4h", down="mlp.dense_4h_to_h")
+        yield layer["attention"].skip("a constant, not a weight", "masked_bias", "rotary_emb.inv_freq")
     yield model.at("decoder").embedding(token=body["embed_in"], head="embed_out|lm_head")
