@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+
 from processes import WORK
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]

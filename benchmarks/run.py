@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 
@@ -15,8 +16,6 @@ BERT, NER, CASED = "google-bert/bert-base-uncased", "dslim/bert-base-NER", "goog
 
 def folder(name: str) -> str:
     """Downloads in a child: a process inherits the peak memory of the one that starts it."""
-    import subprocess
-
     code = "import sys, terrain; print(terrain.locate(sys.argv[1]).folder)"
     return subprocess.check_output([sys.executable, "-c", code, name], text=True).strip()
 
@@ -37,7 +36,8 @@ def weightwatcher(repeats: int) -> None:
         print(f"{name}\n  {'WeightWatcher':14}{theirs}\n  {'floor':14}{floor:7.2f} s")
         for job in commands:
             ours = runs[job]
-            ratios = f"{theirs.seconds / ours.seconds:.1f}× faster, 1/{theirs.megabytes / ours.megabytes:.1f} of the memory"
+            faster, leaner = theirs.seconds / ours.seconds, theirs.megabytes / ours.megabytes
+            ratios = f"{faster:.1f}× faster, 1/{leaner:.1f} of the memory"
             print(f"  {job:14}{ours}  {ratios}, {ours.seconds / floor:.2f}× the floor")
 
 

@@ -1,6 +1,7 @@
 """What a metric plugin is."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -26,12 +27,18 @@ class Statistic:
     headline: int = 0
     reciprocal: bool = False
 
-    def beyond(self, value: float, chance: float, chance_sd: float) -> int:
-        """+1 above chance, −1 below, and 0 where the gap is within four spreads or too small to matter."""
+    def band(self, chance: float, chance_sd: float) -> tuple[float, float]:
+        """The values that count as chance: those within four spreads of it, or too close to matter."""
         least = self.least_effect * (abs(chance) if self.relative else 1)
-        gap = value - chance
-        spread = chance_sd * (abs(value / chance) if self.reciprocal else 1)
-        return 0 if abs(gap) <= max(SPREADS * spread, least) else 1 if gap > 0 else -1
+        low, high = chance - SPREADS * chance_sd, chance + SPREADS * chance_sd
+        if self.reciprocal:
+            low, high = chance**2 / high, chance**2 / low if low > 0 else math.inf
+        return min(low, chance - least), max(high, chance + least)
+
+    def beyond(self, value: float, chance: float, chance_sd: float) -> int:
+        """+1 above that band, −1 below it, and 0 inside."""
+        low, high = self.band(chance, chance_sd)
+        return 1 if value > high else -1 if value < low else 0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Plugins, found through entry points and loaded when first asked for."""
 
+import hashlib
 import inspect
 import runpy
 from collections import defaultdict
@@ -25,13 +26,16 @@ class Plugin(Generic[T]):
 
     @cached_property
     def version(self) -> str:
-        """The package's release and a hash of the plugin's file, which an editable install can change."""
+        """The package's release and a hash of the plugin's code, which an editable install can change."""
         function: Any = getattr(self.value, "function", self.value)
         try:
             source = Path(inspect.getsourcefile(getattr(function, "func", function)) or "")
         except TypeError:  # a callable object has no file
             source = Path()
-        return f"{self.package} {self.release} {digest(source.is_file() and source.read_bytes())[:8]}"
+        # In a package, a plugin may use the modules beside it.
+        files = source.parent.glob("*.py") if (source.parent / "__init__.py").is_file() else [source]
+        code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files) if file.is_file()]
+        return f"{self.package} {self.release} {digest(code)[:8]}"
 
 
 class Fault(NamedTuple):

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -88,3 +89,10 @@ def test_names_stay_text(command):
 def test_list_names_presets_and_plugins_with_their_package(command):
     shown = command("list").out
     assert all(word in shown for word in ("sdxl-unet", "t5gemma2", "pentachoron", "model-terrain"))
+
+
+def test_a_stored_attention_mask_is_no_finding():
+    masks = {"h.0.attn.masked_bias": np.array(-np.inf), "h.0.attn.bias": np.tril(np.ones((1, 1, 32, 32)))}
+    result = terrain.profile(save("m", masks | {"h.0.attn.weight": gaussian(32, 32)}))
+    assert not terrain.summary(result)["findings"]
+    assert result.metadata["models"][0]["skipped"].keys() == masks.keys()

@@ -1,6 +1,7 @@
 """Real checkpoints against values that were computed apart from terrain.
 
-`expected/` has float64 SVDs and eigenvalues, one random mixing for each chance level, and WeightWatcher 0.7.7's α.
+`expected/` has float64 SVDs and eigenvalues, one random mixing for each chance level,
+and WeightWatcher 0.7.7's α.
 """
 
 from pathlib import Path

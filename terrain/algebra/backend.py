@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -53,6 +54,7 @@ class Backend:
 
 class TorchBackend(Backend):
     block = 2**24
+    _starting = threading.Lock()
 
     def __init__(self, device: str) -> None:
         import array_api_compat.torch
@@ -60,6 +62,8 @@ class TorchBackend(Backend):
 
         self.xp, self.torch, self.device = array_api_compat.torch, torch, device
         self.out_of_memory = (MemoryError, torch.OutOfMemoryError)
+        with self._starting:  # torch loads its CUDA solvers at the first call, and fails if two threads race
+            torch.linalg.eigvalsh(torch.eye(2, device=device))
 
     def put(self, values: NDArray[Any]) -> Array:
         return self.torch.from_numpy(values).to(self.device)

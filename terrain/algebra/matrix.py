@@ -158,7 +158,7 @@ class Matrix:
         if side == "rows":
             whole, step = self.row_block(slice(None)), max(1, values // width)
             return (self.double(whole[:, at : at + step]).mT for at in range(0, self.shape[1], step))
-        blocks = map(self.row_block, self.row_ranges(values))
+        blocks: Iterator[Array] = map(self.row_block, self.row_ranges(values))
         if side == "channels":
             blocks = (block.reshape(-1, width, self.kernel).mT.reshape(-1, width) for block in blocks)
         return map(self.double, blocks)

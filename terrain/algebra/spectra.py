@@ -13,7 +13,7 @@ RESOLUTION = 1e-7
 def gram_spectrum(gram: Array, resolution: float = RESOLUTION) -> Array:
     """Singular values, descending, of the matrix or batch with this Gram matrix. Rounding noise becomes 0."""
     xp = namespace(gram)
-    squares = xp.flip(xp.linalg.eigvalsh(gram), axis=-1)
+    squares = xp.flip(xp.linalg.eigvalsh(gram.mT), axis=-1)  # transposed, it is in LAPACK's order
     return xp.sqrt(xp.where(squares > resolution**2 * squares[..., :1], squares, 0.0))
 
 

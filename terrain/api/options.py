@@ -13,9 +13,10 @@ from terrain.model.loading import Heads, Model, load
 from terrain.model.sites import KINDS
 from terrain.registry import plugins
 from terrain.results.store import DEFAULT_FOLDER, Out
-from terrain.run.scheduling import Pool, local_pool
+from terrain.run.scheduling import Pool, cores, local_pool
 
 Names = str | Sequence[str] | None
+_CLUSTER_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,10 @@ class Options:
                 for name, plugin in chosen.items()
             },
         }
+
+    def parallel(self) -> int:
+        """How many tasks may run at a time. A cluster's size can change, and a resumed run's tasks must not."""
+        return self.workers or (_CLUSTER_SIZE if self.scheduler else cores())
 
     def pool(self) -> AbstractContextManager[Pool]:
         if self.scheduler:

@@ -27,6 +27,5 @@ def profile(model: Any, *, name: str | None = None, untrained: bool = False, **o
         raise TerrainError(f"{loaded.name} has no {' or '.join(kinds)} weights; it has: {present}")
     job = Job(loaded.name, [loaded], {"command": "profile", **run.record(metrics)})
     run = stored_unless_in_memory(run, options, [loaded])
-    return run_jobs([job], lambda _: profile_tasks(loaded.name, sites, metrics, run.seed), run, loaded.name)[
-        0
-    ]
+    tasks = profile_tasks(loaded.name, sites, metrics, run.seed, run.parallel())
+    return run_jobs([job], lambda _: tasks, run, loaded.name)[0]

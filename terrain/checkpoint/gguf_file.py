@@ -7,12 +7,12 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from terrain import limits
 from terrain.checkpoint.tensors import Checkpoint, FileTensor, Floats, Tensor, read_bytes
 from terrain.errors import TerrainError, first_line
 
-Type = gguf.GGMLQuantizationType
 _PLAIN = {
     Type.F64: "float64",
     Type.F32: "float32",
@@ -57,7 +57,7 @@ class _Reader(gguf.GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        data = memoryview(self.data)
+        data = self.data.data
         kind, count = struct.unpack_from("<IQ", data, orig_offs)
         end = orig_offs + 12
         limits.check("the length of a list in its header", count, limits.HEADER_BYTES // 8)

@@ -16,7 +16,7 @@ from terrain.sources.source import Source
 def open_source(source: Source) -> Checkpoint:
     limits.check(f"the number of tensors in {source.name}", len(source.index), limits.TENSORS)
     whole = Checkpoint({})
-    home = {}
+    home: dict[str, str] = {}
     for path in source.files:
         if source.repo and not path.exists():
             from terrain.sources.hub import remote_header

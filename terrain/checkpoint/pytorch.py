@@ -34,7 +34,8 @@ class MemoryTensor(Tensor):
 
     @property
     def storage(self) -> Hashable:
-        return self.values.device, self.values.data_ptr(), self.shape, self.values.stride()
+        values = self.values  # on the meta device it has no address, but its storage has
+        return values.untyped_storage()._cdata, values.storage_offset(), self.shape, values.stride()
 
     @property
     def at_hand(self) -> bool:

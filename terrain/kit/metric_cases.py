@@ -15,7 +15,7 @@ from terrain.checkpoint.pytorch import MemoryTensor
 from terrain.checkpoint.tensors import Floats
 from terrain.measure import Metric, Scope
 from terrain.model.sites import Address, Site, Weight
-from terrain.run.rows import _row, _values
+from terrain.run.rows import as_row, metric_values
 
 Row = dict[str, Any]
 _OPERANDS = {"matrix": 1, "tensor": 1, "layers": 2, "pair": 2, "tensor_pair": 2, "merge": 3, "attention": 4}
@@ -49,8 +49,8 @@ class Case:
         elif metric.on == "layers":
             arguments, matrices = [*matrices, None][:2], matrices[:1]
         with on.working():
-            values = _values(metric, arguments, matrices, metric.settings)
-            rows = [_row(value, metric.statistics) | {"role": value.role} for value in values]
+            values = metric_values(metric, arguments, matrices, metric.settings)
+            rows = [as_row(value, metric.statistics) | {"role": value.role} for value in values]
         return json.loads(json.dumps(rows, allow_nan=False))
 
 

@@ -13,7 +13,8 @@ from terrain import registry
 from terrain.checkpoint.tensors import Checkpoint
 from terrain.errors import TerrainError
 from terrain.kit.drafting import draft, literal
-from terrain.kit.specimens import headers, model_type, specimen
+from terrain.kit.specimens import headers, specimen
+from terrain.model.matching import model_type
 
 # Names that the generated files use for something else.
 _RESERVED = ("adapter", "metric", "kit", "report", "range", "sum", "int")

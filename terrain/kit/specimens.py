@@ -15,7 +15,8 @@ from terrain.checkpoint.tensors import Checkpoint, Floats, Tensor
 from terrain.errors import TerrainError, first_line
 from terrain.files import read_json
 from terrain.model.adapter import presets
-from terrain.sources.names import resolve
+from terrain.model.matching import model_type
+from terrain.sources.names import resolve, split_component
 
 if TYPE_CHECKING:
     from terrain.kit.tracing import Trace
@@ -51,9 +52,7 @@ def specimen(model: Any) -> Specimen:
     if isinstance(model, str | os.PathLike):
         if os.fspath(model).endswith(".json") and not os.fspath(model).endswith(".index.json"):
             return _from_json(Path(model))
-        component = None
-        if isinstance(model, str) and "#" in model and not os.path.exists(model):
-            model, _, component = model.rpartition("#")
+        model, component = split_component(model)
         source = resolve(model, presets(), component=component, download="headers")
         name, model = source.name, open_source(source)
     if isinstance(model, Mapping) and (kind := model_type(model)):
@@ -78,11 +77,6 @@ def _from_json(path: Path) -> Specimen:
             f"{path} should hold only `config` and `shapes`, a list of sizes by name"
         ) from error
     return Specimen(path.name, checkpoint.config, checkpoint)
-
-
-def model_type(config: Mapping[str, Any]) -> str | None:
-    name = config.get("model_type") or config.get("_class_name")
-    return name if isinstance(name, str) else None
 
 
 def by_default(name: str) -> Specimen:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from terrain.model.node import Node
 from terrain.model.sites import Site
-from terrain.registry import plugins
+from terrain.registry import OWN_PACKAGE, plugins
 from terrain.sources.source import Preset
 
 Describe = Callable[[Node], Iterable[Site]]
@@ -33,8 +33,6 @@ def adapter(
 
 
 def presets() -> dict[str, Preset]:
-    return {
-        name: preset
-        for plugin in plugins(Adapter).working.values()
-        for name, preset in plugin.value.presets.items()
-    }
+    """terrain's own keep their names, so that no other package can redirect them."""
+    adapters = sorted(plugins(Adapter).working.values(), key=lambda plugin: plugin.package == OWN_PACKAGE)
+    return {name: preset for plugin in adapters for name, preset in plugin.value.presets.items()}

@@ -45,7 +45,7 @@ def _from_diffusers(config: dict[str, Any]) -> Any:
     kind = getattr(diffusers, str(config["_class_name"]), None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
         raise TerrainError(f"diffusers has no model class {config['_class_name']}")
-    return kind.from_config(config)  # type: ignore[attr-defined]
+    return kind.from_config(config)
 
 
 def _from_transformers(config: dict[str, Any]) -> Any:

@@ -39,7 +39,7 @@ class Layout:
     @property
     def parameters(self) -> int:
         tensors = (weight.stored for _, weight in self.items())
-        return sum({t.storage if t.at_hand else id(t): t.parameters for t in tensors}.values())
+        return sum({tensor.storage: tensor.parameters for tensor in tensors}.values())
 
     def only(self, component: str) -> "Layout":
         if component not in self.components:

@@ -64,6 +64,9 @@ def leftovers(
     for name, weight in weights.items():
         if weight.key in claimed:
             continue
+        if _is_mask(name, weight.shape):
+            yield Site(None, "other", None, {"mask": weight}, skip="an attention mask")
+            continue
         root = _root(name, roots) if roots else shared
         block = _block(name, root)
         stack, layer, rest = None, None, name[len(root) :]
@@ -83,6 +86,12 @@ def leftovers(
                 address = address._replace(role=weight.key)
             taken.add(address)
             yield Site(stack, kind, layer, {address.role: view}, expert, component=address.component)
+
+
+def _is_mask(name: Name, shape: tuple[int, ...]) -> bool:
+    """Older decoders store their causal mask and its fill value, which may be infinite."""
+    square = len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3]
+    return name[-1] in ("masked_bias", "causal_mask") or (name[-1] == "bias" and square)
 
 
 def _root(name: Name, roots: Collection[Name]) -> Name:

@@ -1,23 +1,21 @@
 """From whatever the user names to a described model."""
 
 import os
-import runpy
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from terrain.checkpoint.opening import open_memory, open_source
 from terrain.checkpoint.tensors import Checkpoint
-from terrain.errors import TerrainError, first_line
+from terrain.errors import TerrainError
 from terrain.files import digest
 from terrain.model.adapter import Adapter, presets
 from terrain.model.building import initialise
 from terrain.model.layout import Layout, describe
-from terrain.registry import Plugin, plugins
-from terrain.sources.names import resolve
+from terrain.registry import Plugin, drafts, plugins
+from terrain.sources.names import resolve, split_component
 from terrain.sources.source import Download, Source
 
 Heads = int | Mapping[str, int] | None
@@ -100,8 +98,7 @@ def load(
         return model
     source, untrained = None, None
     if isinstance(model, str | os.PathLike):
-        if isinstance(model, str) and "#" in model and not os.path.exists(model):
-            model, _, component = model.rpartition("#")
+        model, component = split_component(model, component)
         download = download if untrained_seed is None else "config"
         source = resolve(
             model, presets(), revision=revision, subfolder=subfolder, component=component, download=download
@@ -132,7 +129,7 @@ def _describe(checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None, he
     counts: dict[str | None, int] = {None: heads} if isinstance(heads, int) else dict((heads or {}).items())
     if any(count < 1 for count in counts.values()):
         raise TerrainError("a head count has to be positive")
-    adapters = find_adapters(adapter) if adapter else list(plugins(Adapter).working.values())
+    adapters = _chosen_adapters(adapter) if adapter else list(plugins(Adapter).working.values())
     layout = describe(checkpoint, adapters, counts)
     if adapter and not layout.adapters:
         why = next(iter(layout.failures.values()), "`terrain plugin check` says why")
@@ -143,17 +140,10 @@ def _describe(checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None, he
     return layout
 
 
-def find_adapters(adapter: str | os.PathLike[str]) -> list[Plugin[Adapter]]:
+def _chosen_adapters(adapter: str | os.PathLike[str]) -> list[Plugin[Adapter]]:
     """The installed adapter of that name, or those that the user's own Python file defines."""
     if not (path := os.fspath(adapter)).endswith(".py"):
         return [plugins(Adapter)[path]]
-    try:
-        names = runpy.run_path(path)
-    except Exception as error:
-        raise TerrainError(f"{path} does not load ({type(error).__name__}: {first_line(error)})") from error
-    found = [
-        Plugin(n, value, "draft", Path(path).name) for n, value in names.items() if isinstance(value, Adapter)
-    ]
-    if not found:
+    if not (found := drafts(path, Adapter)):
         raise TerrainError(f"{path} defines no adapter: decorate its function with @terrain.adapter()")
     return found

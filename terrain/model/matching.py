@@ -10,11 +10,10 @@ from terrain.errors import TerrainError, first_line
 from terrain.model.adapter import Adapter
 from terrain.model.node import Context, Node, Tree, is_number
 from terrain.model.sites import Mismatch, Site, Weight
-from terrain.registry import Plugin
+from terrain.registry import OWN_PACKAGE, Plugin
 
 Name = tuple[str, ...]
 _MOST_ROOTS = 32
-_OWN_PACKAGE = "model-terrain"
 
 
 @dataclass
@@ -35,7 +34,7 @@ class Match:
     def merit(self) -> tuple[bool, bool, int, bool, int, bool]:
         """A draft wins, then the config's own adapter, then the one that explains most, then an outside one."""
         matrices = {w.key for site in self.sites for w in site.weights.values() if w.is_matrix}
-        outside = self.plugin.package != _OWN_PACKAGE
+        outside = self.plugin.package != OWN_PACKAGE
         return (
             self.plugin.package == "draft",
             self.declared,
@@ -56,8 +55,7 @@ class Matcher:
 
     @property
     def model_type(self) -> str | None:
-        name = self.config.get("model_type") or self.config.get("_class_name")
-        return name if isinstance(name, str) else None
+        return model_type(self.config)
 
     def match(self, weights: Mapping[Name, Weight]) -> list[Match]:
         """The best matches that share no tensor."""
@@ -119,12 +117,18 @@ class Matcher:
 
     @staticmethod
     def _refuse_rivals(match: Match, others: list[Match]) -> None:
-        if match.plugin.package == _OWN_PACKAGE:
+        if match.plugin.package == OWN_PACKAGE:
             return
         for other in others:
             if other.plugin is not match.plugin and other.merit == match.merit and other.keys & match.keys:
                 names = f"{match.plugin.name} and {other.plugin.name}"
                 raise TerrainError(f"the adapters {names} claim this model alike; choose one with --adapter")
+
+
+def model_type(config: Mapping[str, Any]) -> str | None:
+    """As transformers or diffusers states it."""
+    name = config.get("model_type") or config.get("_class_name")
+    return name if isinstance(name, str) else None
 
 
 def _roots(names: list[Name], numbers: int) -> list[Name]:

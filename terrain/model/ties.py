@@ -41,11 +41,9 @@ def ties(sites: Sequence[Site]) -> dict[str, str]:
 
 
 def _same(a: Tensor, b: Tensor, by_content: bool) -> bool:
-    if not (a.at_hand and b.at_hand):
-        return False
     if a.storage == b.storage:
         return True
-    if not by_content or not a.shape:
+    if not (by_content and a.shape and a.at_hand and b.at_hand):
         return False
     step = max(1, _BLOCK * a.shape[0] // a.size)
     blocks = [slice(0, 8), *(slice(start, start + step) for start in range(8, a.shape[0], step))]

@@ -10,12 +10,15 @@ from terrain.registry import plugins
 from terrain.run.rows import Settings
 from terrain.run.tasks import CompareTask, Operand, Pair, ProfileTask
 
-# Layers in one task. Its first layer has to read the one before again, and multiply it out.
+# The most layers in one task. Its first layer has to read the one before again, and multiply it out.
 _CHAIN = 6
 _VECTORS = 200  # in one task
 
 
-def profile_tasks(model: str, sites: Iterable[Site], metrics: Settings, seed: int) -> list[ProfileTask]:
+def profile_tasks(
+    model: str, sites: Iterable[Site], metrics: Settings, seed: int, workers: int
+) -> list[ProfileTask]:
+    """Short enough to keep `workers` busy. The rows and their order do not depend on the cut."""
     scopes = {plugins(Metric)[name].value.on for name in metrics}
     chained = "layers" in scopes
     chains: dict[object, list[Site]] = defaultdict(list)
@@ -27,9 +30,9 @@ def profile_tasks(model: str, sites: Iterable[Site], metrics: Settings, seed: in
             elif "tensor" in scopes:
                 vectors.append(part)
     tasks = []
+    length = max(1, min(_CHAIN if chained else 1, sum(map(len, chains.values())) // (3 * workers)))
     for chain in chains.values():
         chain.sort(key=lambda site: site.layer or 0)
-        length = _CHAIN if chained else 1
         for start in range(0, len(chain), length):
             before = chain[start - 1] if start and chained else None
             tasks.append(

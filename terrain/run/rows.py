@@ -34,6 +34,7 @@ class Rows:
         columns: Mapping[str, Any],
     ) -> None:
         """Run the metrics of one scope. Rows are filed under the first of `matrices`, or the one they name."""
+        fatal: tuple[type[Exception], ...] = (*matrices[0].backend.out_of_memory, OSError, TerrainError)
         for name, settings in metrics.items():
             metric = plugins(Metric)[name].value
             if metric.on != scope:
@@ -42,21 +43,20 @@ class Rows:
             first = places[matrices[0].address.role]
             try:
                 rows = [
-                    _row(value, metric.statistics)
+                    as_row(value, metric.statistics)
                     | places.get(value.role, first)
-                    | columns
-                    | {"metric": name}
-                    for value in _values(metric, arguments, matrices, settings)
+                    | {**columns, "metric": name}
+                    for value in metric_values(metric, arguments, matrices, settings)
                 ]
                 self.lines[result] += [json.dumps(row, allow_nan=False) for row in rows]
-            except (*matrices[0].backend.out_of_memory, OSError, TerrainError):
+            except fatal:
                 raise
             except Exception as error:
                 cause = f"{type(error).__name__} on {matrices[0].weight.key}: {first_line(error)}"
                 self.failures[result].setdefault(f"metric {name}", cause)
 
 
-def _values(
+def metric_values(
     metric: Metric, arguments: Sequence[Any], matrices: Sequence[Matrix], settings: Mapping[str, Any]
 ) -> list[Value]:
     values: list[Value] = []
@@ -84,7 +84,7 @@ def _place(matrix: Matrix) -> dict[str, Any]:
     }
 
 
-def _row(value: Value, statistics: Mapping[str, Statistic]) -> dict[str, Any]:
+def as_row(value: Value, statistics: Mapping[str, Statistic]) -> dict[str, Any]:
     if value.statistic not in statistics:
         raise ValueError(f"it yields {value.statistic!r}, which its decorator does not declare")
     number, chance, spread = map(_number, (value.value, value.chance, value.chance_sd))

@@ -27,6 +27,11 @@ class Pool:
     memory: float
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def memory_budget(gigabytes: float | None) -> int:
     """Half of the machine's memory, unless the user says otherwise."""
     if gigabytes is not None:
@@ -40,8 +45,7 @@ def memory_budget(gigabytes: float | None) -> int:
 def local_pool(device: str, workers: int | None, memory: float | None) -> Iterator[Pool]:
     """A single-threaded task on each core, which beats threaded LAPACK and gives the same digits always."""
     devices = pick_devices(device)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = workers or (cores if devices[0].endswith("cpu") else _TASKS_ON_A_GPU * len(devices))
+    count = workers or (cores() if devices[0].endswith("cpu") else _TASKS_ON_A_GPU * len(devices))
     executor = ThreadPoolExecutor(count)
     try:
         with threadpool_limits(1):

@@ -11,9 +11,18 @@ from terrain.sources.local import from_path
 from terrain.sources.selection import is_weights
 from terrain.sources.source import Download, Preset, Source
 
+Name = str | os.PathLike[str]
+
+
+def split_component(name: Name, component: str | None = None) -> tuple[Name, str | None]:
+    """`NAME#unet` names one model of a pipeline or file."""
+    if isinstance(name, str) and "#" in name and not os.path.exists(name):
+        name, _, component = name.rpartition("#")
+    return name, component
+
 
 def resolve(
-    name: str | os.PathLike[str],
+    name: Name,
     presets: Mapping[str, Preset],
     *,
     revision: str | None = None,

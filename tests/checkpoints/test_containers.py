@@ -141,3 +141,10 @@ def test_a_quantised_gguf_is_dequantised(llama, kind, least):
     path = write_gguf(llama, "small.gguf", gguf.GGMLQuantizationType[kind])
     cosines = [row.value for row in terrain.compare(llama, path).rows("procrustes", "raw_cosine")]
     assert len(cosines) == 16 and least < np.min(cosines) < 1 - 1e-6
+
+
+def test_a_tied_head_counts_once_on_the_meta_device(llama):
+    llama.config.tie_word_embeddings = True
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(llama.config)
+    assert terrain.inspect(model).layout.parameters == model.num_parameters()

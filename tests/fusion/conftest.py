@@ -18,7 +18,7 @@ from terrain_plugins.fusion.models.base import Shape
 from terrain_plugins.fusion.pairs import Example, gather
 
 COLOURS = ["red", "lime", "blue", "yellow", "cyan", "magenta", "white", "black", "orange", "purple"]
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "and", "picture", "of", "with"] + COLOURS
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "and", "picture", "of", "with", *COLOURS]
 SMALL = {"num_hidden_layers": 4, "num_attention_heads": 2}
 
 

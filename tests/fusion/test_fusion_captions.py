@@ -29,10 +29,12 @@ def read(folder, name, text, encoding="utf-8"):
 
 SAVED = {
     "clean.csv": CLEAN,
-    "excel.CSV": '\ufeffIMAGE;Caption\r\na.jpg;A dog, running\r\n;\r\n\r\na.jpg;"A ""café""; at night"\r\n007.jpg;NA',
+    "excel.CSV": "\ufeffIMAGE;Caption\r\na.jpg;A dog, running\r\n;\r\n\r\n"
+    'a.jpg;"A ""café""; at night"\r\n007.jpg;NA',
     "titled.csv": 'Our "pictures, 2024\n\nsep=,\n' + CLEAN + ",\n",
     "mac.csv": CLEAN.replace("\n", "\r"),
-    "spaced.csv": ' image , caption ,\na.jpg, "A dog,\n  running",\na.jpg , "A ""café""; at night",\n007.jpg, NA ,\n',
+    "spaced.csv": ' image , caption ,\na.jpg, "A dog,\n  running",\n'
+    'a.jpg , "A ""café""; at night",\n007.jpg, NA ,\n',
     "joined.csv": CLEAN.replace("007", "image,caption\n007"),
     "decomposed.csv": CLEAN.replace("é", "e\u0301"),
     "table.tsv": "File name\tCaption\n" + TABBED,

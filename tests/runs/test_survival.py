@@ -42,10 +42,10 @@ def test_a_stopped_run_repeats_only_what_was_in_flight(how, started):
     child.send_signal(getattr(signal, how))
     assert b"Traceback" not in child.communicate()[1] and child.returncode in (-9, 130)
     finished = len(journalled())
-    resumed = terrain.profile(folder)
+    resumed = terrain.profile(folder, workers=1)
     repeated = len(started)
     assert not resumed.reused and not journalled()
-    assert resumed.table.equals(terrain.profile(folder, out=None).table)
+    assert resumed.table.equals(terrain.profile(folder, workers=1, out=None).table)
     assert repeated == len(started) - repeated - finished
 
 
@@ -68,9 +68,9 @@ def test_a_full_disk_loses_nothing(full, command, monkeypatch, started):
     assert Path("profiles/m.parquet").read_bytes() == earlier and not list(Path().rglob("*.partial"))
     kept = len(journalled())
     started.clear()
-    resumed = terrain.profile(folder)
+    resumed = terrain.profile(folder, workers=1)
     repeated = len(started)
-    assert resumed.table.equals(terrain.profile(folder, out=None).table)
+    assert resumed.table.equals(terrain.profile(folder, workers=1, out=None).table)
     assert kept >= 3 and repeated == len(started) - repeated - kept
 
 
@@ -104,10 +104,12 @@ def test_one_bad_model_does_not_stop_the_others(command):
     assert Path("profiles/m.parquet").exists()
 
 
-def test_the_number_of_workers_changes_no_digit():
+def test_many_workers_get_enough_tasks_and_change_no_digit(started):
     folder = save_bert("m", bert_weights(layers=8))
-    one, five = (terrain.profile(folder, workers=workers, out=None) for workers in (1, 5))
-    assert one.table.equals(five.table)
+    many = terrain.profile(folder, workers=16, out=None)
+    assert len(started) >= 16
+    one = terrain.profile(folder, workers=1, out=None)
+    assert one.table.equals(many.table)
     assert_same_numbers(terrain.profile(folder, memory=0, out=None), one, 0, 0)
 
 

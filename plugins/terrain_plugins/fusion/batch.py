@@ -34,8 +34,18 @@ class Batch:
         for start in range(0, len(self), size):
             yield Batch(self.readers[start : start + size], self.device)
 
+    def each(self, field: str) -> Iterator[Tensor]:
+        """On the CPU, as stored."""
+        return (read(field) for read in self.readers)
+
+    def placed(self, tensor: Tensor) -> Tensor:
+        """On the device, in the precision of the products."""
+        kind = torch.device(self.device).type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        return tensor.to(self.device, dtype)
+
     def stacked(self, field: str) -> Tensor:
-        return torch.stack([read(field) for read in self.readers]).to(self.device).float()
+        return torch.stack([*self.each(field)]).to(self.device).float()
 
     def pooled(self) -> Tensor:
         """(items, taps, 2, width): at each tapped layer, the class token and the mean of the others."""
@@ -43,9 +53,10 @@ class Batch:
 
     def tokens(self, layer: int, limit: int | None = None) -> tuple[Tensor, Tensor]:
         """(items, length, width), padded with zeros, and the mask of the real tokens."""
-        rows = [read(f"tokens.{layer}")[:limit] for read in self.readers]
+        rows = [tokens[:limit] for tokens in self.each(f"tokens.{layer}")]
+        return self.placed(pad_sequence(rows, batch_first=True)), self.mask(rows)
+
+    def mask(self, rows: Sequence[Tensor]) -> Tensor:
+        """Where the real tokens would be if the rows were padded."""
         lengths = torch.tensor([len(row) for row in rows])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        kind = torch.device(self.device).type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-        return pad_sequence(rows, batch_first=True).to(self.device, dtype), mask.to(self.device)
+        return (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.device)

@@ -24,7 +24,7 @@ from .models.towers import Towers
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, TRAINING_IMAGES = "config.json", "model.safetensors", "training-images.json"
-KINDS = {model.kind: model for model in (FusionTransformer, LinearMaps, Towers)}
+KINDS: dict[str, type[Model]] = {model.kind: model for model in (FusionTransformer, LinearMaps, Towers)}
 
 
 @dataclass(frozen=True)

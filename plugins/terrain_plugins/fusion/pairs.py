@@ -1,4 +1,4 @@
-"""Images with their captions. Everything here selects whole images, so that none can be on two sides of a split."""
+"""Images with their captions. Only whole images are selected, so that none is on two sides of a split."""
 
 from __future__ import annotations
 

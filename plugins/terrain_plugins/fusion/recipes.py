@@ -17,7 +17,7 @@ from .models.towers import Towers
 from .training import Schedule, optimise
 
 Recipe = Callable[[Features, Shape, Shape], Model]
-SAMPLE = 512  # images, on which features are standardised
+SAMPLE = 256  # images, on which features are standardised
 
 
 @dataclass(frozen=True)

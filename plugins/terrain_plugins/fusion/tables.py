@@ -1,4 +1,4 @@
-"""Tables as records with the keys `image`, `caption` and perhaps `split`, whatever their headings and separator."""
+"""Tables as records of `image`, `caption` and perhaps `split`, whatever their headings and separator."""
 
 from __future__ import annotations
 

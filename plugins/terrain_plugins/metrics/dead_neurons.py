@@ -12,7 +12,7 @@ THRESHOLD = 0.01
 @metric(
     "matrix",
     dead_rows=Statistic("Share of neurons whose norm is under 1% of the rms norm", headline=3),
-    dead_columns=Statistic("The same for inputs; for a convolution, input channels"),
+    dead_columns=Statistic("Share of inputs, or input channels, whose norm is under 1% of the rms norm"),
 )
 def dead_neurons(w: Matrix) -> Iterator[Value]:
     """Neurons and inputs with almost no weight."""

@@ -9,7 +9,7 @@ from terrain import Matrix, Statistic, Undefined, Value, metric
 @metric(
     "layers",
     cosine=Statistic("Cosine with the layer before, the paper's measure: blind to a change of neuron order"),
-    gram_cosine=Statistic("The same for the residual stream's Gram matrices, in any order", headline=6),
+    gram_cosine=Statistic("Likeness to the layer before, whatever the order of neurons", headline=6),
 )
 def decorrelation(w: Matrix, previous: Matrix | None) -> Iterator[Value]:
     """Likeness to the same role in the layer before."""
@@ -21,14 +21,16 @@ def decorrelation(w: Matrix, previous: Matrix | None) -> Iterator[Value]:
         raise Undefined(f"{previous.weight.key} has NaN or infinite values")
     if not (w.max_abs and previous.max_abs):
         raise Undefined("one of the two matrices is all zeros")
-    yield Value("cosine", w.inner(previous) / (w.norm * previous.norm), 0, 1 / math.sqrt(w.size))
+    # Not `norm`, whose last digit depends on what was computed before, and so on where a task begins.
+    norms = {matrix: math.sqrt(matrix.row_norms @ matrix.row_norms) for matrix in (w, previous)}
+    yield Value("cosine", w.inner(previous) / (norms[w] * norms[previous]), 0, 1 / math.sqrt(w.size))
 
     side = w.residual_side
     n = w.side_length(side)
 
     def centred(a: Matrix, b: Matrix) -> float:
         """Of the Gram matrices at unit trace, each less its mean diagonal times the identity."""
-        return a.gram_inner(b, side) / (a.norm * b.norm) ** 2 - 1 / n
+        return a.gram_inner(b, side) / (norms[a] * norms[b]) ** 2 - 1 / n
 
     spreads = centred(w, w), centred(previous, previous)
     if min(spreads) < 1e-10 / n:

@@ -16,7 +16,7 @@ FEWEST, MOST = 10, 1_000_000
     "matrix",
     cv=Statistic("std/mean of the volumes of 4-simplices on random rows: it follows row norms", headline=2),
     cv_se=Statistic("The standard error of cv"),
-    cv_unit=Statistic("The same with rows at unit length: it follows the dimension"),
+    cv_unit=Statistic("std/mean of simplex volumes with rows at unit length: it follows the dimension"),
     cv_unit_se=Statistic("The standard error of cv_unit"),
     equivalent_dimension=Statistic("The dimension in which uniform points give this cv_unit", 0.2, True),
 )
@@ -38,14 +38,14 @@ def pentachoron(w: Matrix, *, samples: int = 1000) -> Iterator[Value]:
     # Value and chance share their row norms, so only the directions make them differ.
     (chance, first), (_, second) = (variation(d * scales) for d in (directions, directions[::-1]))
     yield Value("cv", cv, chance, np.linalg.norm(first - second) * math.sqrt((1 + repeats**2) / 2))
-    yield Value("cv_se", np.linalg.norm(errors))
+    yield Value("cv_se", math.sqrt(errors @ errors))
 
     whole = norms.all(axis=1)
     note = None if whole.all() else "without the simplices that have a row of zeros"
     cv, errors = variation(grams[whole] / scales[whole])
     chance, spread = terrain.sphere_cv(width), sphere_error(width, samples) * repeats
     yield Value("cv_unit", cv, chance, spread, note)
-    yield Value("cv_unit_se", np.linalg.norm(errors))
+    yield Value("cv_unit_se", math.sqrt(errors @ errors))
     dimension = terrain.equivalent_dimension(cv)
     note = "no dimension from 4 to a million gives this cv_unit" if math.isnan(dimension) else None
     yield Value("equivalent_dimension", dimension, width, 2 * width * spread / chance, note)
@@ -57,7 +57,9 @@ def vertex_grams(w: Matrix, picks: Any) -> Any:
     points, where = w.take(used), w.backend.put(where.reshape(picks.shape))
     step = max(1, w.backend.block // (5 * w.shape[1]))
     batches = (w.double(points[where[start : start + step]]) for start in range(0, len(picks), step))
-    return w.backend.get(w.xp.concat([batch @ batch.mT for batch in batches]))
+    # In two parts: NumPy takes three times as long over so small a product of a matrix with itself.
+    grams = [w.xp.concat([batch[:, :1] @ batch.mT, batch[:, 1:] @ batch.mT], axis=1) for batch in batches]
+    return w.backend.get(w.xp.concat(grams))
 
 
 def variation(grams: Any) -> tuple[float, Any]:

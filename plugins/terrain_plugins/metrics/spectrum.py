@@ -42,7 +42,7 @@ def spectrum(w: Matrix) -> Iterator[Value]:
     if not sigma[0]:
         yield Value("rank", 0, min(*w.shape, w.factor_rank or w.size), 0)
         raise Undefined("the matrix is all zeros")
-    chances = chance_levels(*sorted(w.shape), w.factor_rank)
+    chances = chance_levels(min(w.shape), max(w.shape), w.factor_rank)
     noise = w.rank_threshold
     for name, value in (describe(sigma, max(w.shape), noise) | describe_tail(sigma, noise)).items():
         note = None
@@ -50,7 +50,8 @@ def spectrum(w: Matrix) -> Iterator[Value]:
             note = "too few distinct singular values" if "alpha" in name else "σmin is within rounding noise"
         elif name == "condition_number" and value > RESOLVED_CONDITION:
             note = "fewer than five digits are resolved"
-        yield Value(name, value, *chances.get(name, (None, None)), note=note)
+        chance, spread = chances.get(name, (None, None))
+        yield Value(name, value, chance, spread, note)
 
 
 def describe(sigma: NDArray[np.float64], long_side: int, noise: float) -> dict[str, float | None]:

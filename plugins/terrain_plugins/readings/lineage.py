@@ -106,6 +106,8 @@ def decide(result: Result, pairs: list[Pair]) -> tuple[str | None, str]:
         moved, changed = sum(pair.moved for pair in pairs), sum(pair.changed for pair in pairs)
         # A rotation or shuffle shows in half of the matrices even after training has moved their spectra.
         verdict = "transformed" if 4 * moved > changed else "fine-tuned"
+        if verdict == "fine-tuned" and median(pair.raw.value or 0 for pair in pairs) < 0.5:
+            return verdict, "they share a start, perhaps only a random one, and most of the weights are new"
     elif 10 * sum(pair.close for pair in pairs) > len(pairs):
         return verdict, "neither derives from the other, though a faint likeness suggests a shared start"
     return verdict, MEANINGS[verdict] + ("" if pairs else "; no two matrices have the same shape")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from ..batch import MEAN, Batch
 from .base import Embedding, Model, Shape
 
 MOST_WORDS = 48
-MOST_PRODUCTS = 1 << 24  # of words with regions, at a time
+MOST_PRODUCTS = 1 << 22  # of words with regions, at a time
 
 
 class Head(nn.Module):
@@ -106,24 +107,29 @@ class Towers(Model):
         return (by_vectors + 2 * by_parts) / 3
 
     def _caption(self, text: Batch) -> Tensor:
-        return text.pooled()[:, ::2, MEAN].flatten(1)
+        return text.placed(torch.stack([pooled[::2, MEAN] for pooled in text.each("pooled")]).flatten(1))
 
     def _picture(self, images: Batch) -> Tensor:
-        return images.pooled()[:, -3:].flatten(1)
+        return images.placed(torch.stack([pooled[-3:] for pooled in images.each("pooled")]).flatten(1))
 
     def _words(self, text: Batch) -> tuple[Tensor, Tensor]:
         """The real tokens of all captions in a row, and where they belong."""
-        shape = self.text_shape
-        (middle, mask), (last, _) = (text.tokens(layer, MOST_WORDS) for layer in (shape.middle, shape.depth))
-        return torch.cat([middle[mask], last[mask]], dim=1), mask
+        layers = (text.each(f"tokens.{n}") for n in (self.text_shape.middle, self.text_shape.depth))
+        rows = [torch.cat(pair, dim=1)[:MOST_WORDS] for pair in zip(*layers, strict=True)]
+        return text.placed(torch.cat(rows)), text.mask(rows)
 
     def _regions(self, images: Batch) -> Tensor:
-        """The class token, and the mean patch in each cell of a grid. The patches are the last tokens."""
-        tokens, _ = images.tokens(self.vision_shape.depth)
-        side = math.isqrt(tokens.shape[1] - 1)
-        patches = tokens[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
-        cells = F.adaptive_avg_pool2d(patches, min(side, self.grid)).flatten(2).mT
-        return torch.cat([tokens[:, :1], cells], dim=1)
+        """Pooled an image at a time: a batch of whole images' tokens would not stay in a CPU's cache."""
+        tokens = map(images.placed, images.each(f"tokens.{self.vision_shape.depth}"))
+        return torch.stack([_pooling(len(each), self.grid).to(each) @ each for each in tokens])
+
+
+@cache
+def _pooling(tokens: int, grid: int) -> Tensor:
+    """Takes the class token, and the mean patch in each cell of a grid. The patches are the last tokens."""
+    side, identity = math.isqrt(tokens - 1), torch.eye(tokens)
+    cells = F.adaptive_avg_pool2d(identity[:, -side * side :].unflatten(1, (side, side)), min(side, grid))
+    return torch.cat([identity[:1], cells.flatten(1).T])
 
 
 def _unit(vectors: Tensor) -> Tensor:
