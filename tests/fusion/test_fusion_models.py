@@ -61,6 +61,7 @@ def test_two_captions_of_one_image_are_not_negatives():
 
 def test_a_score_does_not_depend_on_what_else_is_in_the_batch(noise):
     data, model = noise(6), Towers(SHAPE, SHAPE).eval()
+    model.remember(noise(9, seed=1).text, noise(9, seed=1).images)
     together = model.score(model.embed_text(data.text), model.embed_images(data.images))
     for row in range(6):
         alone = model.score(

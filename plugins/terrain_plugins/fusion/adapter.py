@@ -21,6 +21,8 @@ def fusion(model: Node) -> Iterator[Site]:
     yield model.at("vision").embedding(query="queries", position="image_positions")
     yield model.at("vision").other(input="patch_input")
     yield model.at("text").embedding(position="text_positions")
+    banks = (f"banks.{name}" for name in ("text.vector", "text.words", "images.vector", "images.regions"))
+    yield model.skip("embeddings of training data, not weights", *banks)
     for stack, names in HEADS.items():
         for number, name in enumerate(names):
             head = model.at(stack, number)

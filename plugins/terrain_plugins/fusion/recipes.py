@@ -12,12 +12,14 @@ from .closed_form import fit_cca, fit_procrustes
 from .features import Features
 from .losses import SIMPLEX_POINTS, info_nce, pentachoron_loss, procrustes_loss
 from .models.base import Model, Shape
+from .models.matching import packed, similarities
 from .models.paper import FusionTransformer
 from .models.towers import Towers
 from .training import Schedule, optimise
 
 Recipe = Callable[[Features, Shape, Shape], Model]
 SAMPLE = 256  # images, on which features are standardised
+BANK_CAPTIONS, BANK_IMAGES = 2500, 1000
 
 
 @dataclass(frozen=True)
@@ -61,25 +63,31 @@ class PaperRecipe:
 class TowersRecipe:
     """A batch is some images with all their captions. Each of the two scores has a loss of its own."""
 
-    vector_temperature: float = 0.07
-    parts_temperature: float = 0.04
+    vector_temperature: float = 0.05
+    parts_temperature: float = 0.017
     schedule: Schedule = Schedule(epochs=12, batch=128, learning_rate=1e-3, weight_decay=0.1, warmup=0.05)
 
     def __call__(self, data: Features, text: Shape, vision: Shape) -> Model:
         model, device = Towers(text, vision), data.text.device
-        sample = data.take(torch.randperm(len(data.images))[:SAMPLE].tolist())
+        sample = data.take(_some(len(data.images), SAMPLE))
         model.standardise_on(sample.text, sample.images)
 
         def loss(rows: Tensor) -> Tensor:
             batch = data.take(rows.tolist())
-            scores = model.scores(model.embed_text(batch.text), model.embed_images(batch.images))
+            scores = similarities(packed(model.encode_text(batch.text)), model.encode_images(batch.images))
             owners = batch.owners.to(device)
             own = owners[:, None] == torch.arange(len(rows), device=device)
             by_vectors = info_nce(scores[0] / self.vector_temperature, owners, own)
             return by_vectors + info_nce(scores[1] / self.parts_temperature, owners, own)
 
         optimise(model, loss, len(data.images), self.schedule, device)
+        captions, images = _some(len(data.text), BANK_CAPTIONS), _some(len(data.images), BANK_IMAGES)
+        model.remember(data.text.take(captions), data.images.take(images))
         return model
+
+
+def _some(rows: int, most: int) -> list[int]:
+    return torch.randperm(rows)[:most].tolist()
 
 
 PAPER_RECIPES = {"paper": PaperRecipe(), "paper-apart": PaperRecipe(joint=False)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import torch
@@ -11,9 +12,9 @@ from torch.nn import functional as F
 
 from ..batch import MEAN, Batch
 from .base import Embedding, Model, Shape
+from .matching import Bank, hubness, packed, similarity
 
 MOST_WORDS = 48
-MOST_PRODUCTS = 1 << 22  # of words with regions, at a time
 
 
 class Head(nn.Module):
@@ -49,10 +50,10 @@ class Head(nn.Module):
 
 
 class Towers(Model):
-    """The score adds the cosine of the two vectors to that of each word with its best region."""
+    """`banks` has the shapes of the two banks, which a model gets when its training ends."""
 
     kind = "towers"
-    image_fields = ("vector", "regions")
+    image_fields = ("vector", "regions", "hubness")
 
     def __init__(
         self,
@@ -60,10 +61,12 @@ class Towers(Model):
         vision: Shape,
         width: int = 512,
         part_width: int = 256,
-        grid: int = 6,
+        grid: int = 8,
+        banks: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
         dropout: float = 0.3,
     ) -> None:
-        super().__init__(text, vision, width=width, part_width=part_width, grid=grid)
+        super().__init__(text, vision, width=width, part_width=part_width, grid=grid, banks=banks)
+        self.banks = nn.ModuleDict({side: Bank(shapes) for side, shapes in (banks or {}).items()})
         self.grid = grid
         self.text_head = Head(len(text.taps[::2]) * text.width, 2 * width, width, dropout)
         self.image_head = Head(2 * len(vision.taps[-3:]) * vision.width, 2 * width, width, dropout)
@@ -76,7 +79,34 @@ class Towers(Model):
         self.image_head.standardise_on(self._picture(images))
         self.region_head.standardise_on(self._regions(images))
 
+    @torch.no_grad()
+    def remember(self, text: Batch, images: Batch) -> None:
+        """Fills the banks, against which any caption's or image's hubness is then measured."""
+        parts = [self.encode_images(chunk) for chunk in images.chunks()]
+        sides = {
+            "text": packed(self.encode_text(text)),
+            "images": {name: torch.cat([part[name] for part in parts]) for name in parts[0]},
+        }
+        self.options["banks"] = {s: {n: list(t.shape) for n, t in sides[s].items()} for s in sides}
+        for side, shapes in self.options["banks"].items():
+            self.banks[side] = Bank(shapes).to(text.device)
+            self.banks[side].load_state_dict(sides[side])
+
     def embed_text(self, text: Batch) -> Embedding:
+        own = self.encode_text(text)
+        return own | {"hubness": hubness(similarity(packed(own), self._bank("images")), 1)}
+
+    def embed_images(self, images: Batch) -> Embedding:
+        own = self.encode_images(images)
+        return own | {"hubness": hubness(similarity(self._bank("text"), own), 0)}
+
+    def score(self, text: Embedding, images: Embedding) -> Tensor:
+        return similarity(packed(text), images) - text["hubness"][:, None] - images["hubness"]
+
+    def _bank(self, side: str) -> Embedding:
+        return dict(self.banks[side].named_buffers())
+
+    def encode_text(self, text: Batch) -> Embedding:
         tokens, mask = self._words(text)
         words = self.word_head(tokens).float()
         words = words.new_zeros(*mask.shape, words.shape[1]).index_put((mask,), words)
@@ -86,25 +116,11 @@ class Towers(Model):
             "weights": words[..., 0].masked_fill(~mask, -math.inf).softmax(1),
         }
 
-    def embed_images(self, images: Batch) -> Embedding:
+    def encode_images(self, images: Batch) -> Embedding:
         return {
             "vector": _unit(self.image_head(self._picture(images))),
             "regions": _unit(self.region_head(self._regions(images))),
         }
-
-    def scores(self, text: Embedding, images: Embedding) -> tuple[Tensor, Tensor]:
-        """(captions, images), by the vectors and by the parts."""
-        real = text["weights"] > 0
-        words, owners = (text["words"] * text["weights"][..., None])[real], real.nonzero()[:, 0]
-        regions = images["regions"]
-        step = max(1, MOST_PRODUCTS // (len(words) * regions.shape[1]))
-        best = torch.cat([(block @ words.T).max(1).values for block in regions.split(step)]).T.float()
-        by_parts = best.new_zeros(len(real), len(regions)).index_add(0, owners, best)
-        return super().score(text, images).float(), by_parts
-
-    def score(self, text: Embedding, images: Embedding) -> Tensor:
-        by_vectors, by_parts = self.scores(text, images)
-        return (by_vectors + 2 * by_parts) / 3
 
     def _caption(self, text: Batch) -> Tensor:
         return text.placed(torch.stack([pooled[::2, MEAN] for pooled in text.each("pooled")]).flatten(1))
