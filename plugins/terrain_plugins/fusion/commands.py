@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -38,6 +39,10 @@ class Workspace:
 
     @classmethod
     def open(cls, device: str, cache: Path) -> Workspace:
+        # On a CPU, torch keeps a kernel and its buffers for each of the last 1,024 shapes. Batches of
+        # captions rarely repeat a shape, so that would grow to gigabytes.
+        for setting in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.setdefault(setting, "64")
         # Encoders check their own weights; transformers' reports of unused heads would only alarm.
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()

@@ -66,7 +66,7 @@ def _retrieval(report: Report) -> Table:
             figures = measured[direction]
             table.add_row(
                 PROTOCOL_NAMES[protocol],
-                direction.replace("_", " "),
+                direction.replace("_to_", "→"),
                 *(f"{figures[recall]:.3f}" for recall in figures["chance"]),
                 f"{figures['median_rank']:g}",
                 f"{figures['pool']:,}",

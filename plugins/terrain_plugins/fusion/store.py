@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -22,6 +24,22 @@ Record = dict[str, Tensor]
 Records = Iterable[tuple[str, Record]]
 SHARD_BYTES = 64 << 20
 SHARD_SECONDS = 60
+DTYPES = {"BF16": torch.bfloat16, "F32": torch.float32}
+
+
+class Place(NamedTuple):
+    path: Path
+    offset: int
+    shape: list[int]
+    dtype: torch.dtype
+
+    def read(self) -> Tensor:
+        """A plain read: the pages of a memory map would stay resident, and add up to the whole cache."""
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            file.readinto(tensor.reshape(-1).view(torch.uint8).numpy())
+        return tensor
 
 
 class Store:
@@ -31,16 +49,16 @@ class Store:
         with blaming(folder):
             folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self._shards: dict[str, Any] = {}
+        self._places: dict[str, dict[str, Place]] = {}
         for path in sorted(folder.glob("*.shard")):
             self._attach(path)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._shards
+        return key in self._places
 
     def reader(self, key: str) -> Reader:
-        shard = self._shards[key]
-        return lambda field: shard.get_tensor(f"{key}/{field}")
+        places = self._places[key]
+        return lambda field: places[field].read()
 
     def fill(
         self, items: Mapping[str, Item], compute: Callable[[dict[str, Item]], Records], title: str
@@ -72,8 +90,12 @@ class Store:
 
     def _attach(self, path: Path) -> None:
         try:
-            shard = safe_open(path, framework="pt")
+            with safe_open(path, framework="pt"), path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                start = file.tell()
         except SafetensorError:  # cut short by a power failure or a copy: its records are computed again
             return
-        names = shard.keys()
-        self._shards.update((name.partition("/")[0], shard) for name in names)
+        for name, entry in header.items():
+            key, _, field = name.partition("/")
+            place = Place(path, start + entry["data_offsets"][0], entry["shape"], DTYPES[entry["dtype"]])
+            self._places.setdefault(key, {})[field] = place
