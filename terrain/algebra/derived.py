@@ -1,5 +1,6 @@
 """Matrices that are never stored: the product of two factors, and the difference of two weights."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +12,7 @@ from terrain.checkpoint.lora import LowRankTensor
 from terrain.model.sites import Address, Weight, apply
 
 _TRANSPOSE = ("transpose", (1, 0))
+_TYPICAL_ERROR = 0.6  # of two independent roundings together, as a share of the roundoff
 
 
 class Factored(Matrix):
@@ -90,6 +92,16 @@ class Difference(Matrix):
     @property
     def noise(self) -> float:
         return max(self.after.noise, self.before.noise)
+
+    @property
+    def rank_threshold(self) -> float:
+        """Rounding errors grow with the values, so a few heavy neurons raise them past what the rms suggests."""
+        heaviest = max(
+            (w.weight.stored.roundoff or 0.0)
+            * (w.row_norms.max() + w.column_norms.max() / math.sqrt(w.kernel))
+            for w in (self.after, self.before)
+        )
+        return max(super().rank_threshold, _TYPICAL_ERROR * heaviest)
 
 
 def open_matrix(weight: Weight, address: Address, backend: Backend, seed: int = 0) -> Matrix:

@@ -78,15 +78,17 @@ class FileTensor(Tensor):
     strides: tuple[int, ...] | None = None
 
     def read(self, rows: slice = slice(None)) -> Floats:
-        if self.dtype not in np.sctypeDict:
-            import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and float8)
-        dtype = np.dtype(self.dtype)
+        if self.dtype.startswith("float8"):
+            import ml_dtypes  # noqa: F401  (teaches NumPy these types; too slow an import for bfloat16 alone)
+        dtype = np.dtype(np.uint16 if self.dtype == "bfloat16" else self.dtype)
         start, shape = self.span(rows)
         strides = self.strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         count = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) if all(shape) else 0
         skipped = start * strides[0] if shape else 0
         raw = read_bytes(self.path, self.offset + skipped * dtype.itemsize, count * dtype.itemsize)
         values = np.ndarray(shape, dtype, raw, strides=[step * dtype.itemsize for step in strides])
+        if self.dtype == "bfloat16":  # the upper half of a float32
+            return np.asarray(np.left_shift(values, 16, dtype=np.uint32, order="C")).view(np.float32)
         return values.astype(np.float64 if self.dtype == "float64" else np.float32, order="C", copy=False)
 
     @property

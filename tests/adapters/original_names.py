@@ -96,7 +96,12 @@ def open_clip(tensors):
 
 
 def timm_vit(model):
-    tensors = fused(model.state_dict(), ["q_proj", "k_proj", "v_proj"], "qkv")
+    # Older releases of transformers hold DINOv2 under its stored names.
+    older = [
+        (rf"attention\.attention\.{role}", f"attention.{role[0]}_proj") for role in ("query", "key", "value")
+    ]
+    older += [(r"attention\.output\.dense", "attention.o_proj"), ("weights_in", "w12"), ("weights_out", "w3")]
+    tensors = fused(renamed(model.state_dict(), *older), ["q_proj", "k_proj", "v_proj"], "qkv")
     return renamed(
         fused(tensors, ["gate_proj", "up_proj"], "w12"),
         (r"^vit\.", ""),

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import orthogonal_procrustes
@@ -74,3 +75,10 @@ def test_merge_compares_the_two_changes():
     }
     assert {name: found[name].value for name in expected} == pytest.approx(expected)
     assert found["cosine"].beyond == found["sign_agreement"].beyond == -1
+
+
+def test_the_rounding_of_heavy_neurons_is_not_counted_as_rank():
+    a = gaussian(400, 400)
+    a[:3] *= 12
+    merged = a + 0.02 * gaussian(400, 8, seed=1) @ gaussian(8, 400, seed=2)
+    assert measure_pair(*(torch.from_numpy(w).bfloat16() for w in (a, merged)), "delta")["rank"].value == 8

@@ -29,7 +29,7 @@ def findings(result: Result) -> Conclusions | None:
 def extreme_values(result: Result) -> Iterator[Finding]:
     for row in measured(result, "health", "nonfinite"):
         if row.value:
-            text = f"{row.value:,.0f} of its values are NaN or infinite, which spreads to every output."
+            text = f"NaN or infinity stands for {row.value:,.0f} of its values, and spreads to every output."
             yield Finding("nonfinite", row.tensor, text)
     for row in measured(result, "health", "max_abs"):
         if (row.value or 0) > FLOAT16_MAX:

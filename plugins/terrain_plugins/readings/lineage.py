@@ -170,7 +170,7 @@ def describe_changes(found: list[dict[str, Any]]) -> list[str]:
     if not found:
         return ["No tensor that both have has changed by a measurable amount."]
     top = (matrices or found)[0]
-    lines = [f"{len(matrices)} matrices and {len(found) - len(matrices)} vectors changed"]
+    lines = [f"{len(matrices)} of the matrices and {len(found) - len(matrices)} of the vectors changed"]
     if matrices:
         lines[0] += f", the matrices by {fmean(c['relative_change'] for c in matrices):.2%} on average"
     lines[0] += f"; most of all {top['tensor']}, by {top['relative_change']:.2%}."
