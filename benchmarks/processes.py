@@ -34,8 +34,9 @@ def peer(*arguments: str | Path) -> Command:
 
 
 def timed(command: Command) -> Timing:
-    """Without settings that would hold OpenBLAS back, and without the Hub's latency."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "OMP_"))}
+    """Without settings that would hold OpenBLAS or imports back, and without the Hub's latency."""
+    unusual = ("OPENBLAS_", "OMP_", "PYTHONDONTWRITEBYTECODE")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(unusual)}
     WORK.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile("w+") as output:
         start = time.perf_counter()

@@ -2,9 +2,9 @@
 
 from .algebra.attention import Attention as Attention
 from .algebra.backend import pick_device as pick_device
+from .algebra.caching import once as once
 from .algebra.chance import gaussian_spectra as gaussian_spectra
 from .algebra.chance import gram_root as gram_root
-from .algebra.chance import once as once
 from .algebra.chance import wishart_roots as wishart_roots
 from .algebra.derived import Difference as Difference
 from .algebra.matrix import Matrix as Matrix

@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.numpy import save_file
-from terrain_plugins.fusion.batch import Batch
-from terrain_plugins.fusion.checkpoint import Checkpoint
 
 import terrain
+from terrain_plugins.fusion.batch import Batch
+from terrain_plugins.fusion.checkpoint import Checkpoint
 
 STORED = Path(__file__).with_name("stored")
 

@@ -1,30 +1,12 @@
 """What random matrices give."""
 
-import threading
-from collections import defaultdict
-from collections.abc import Callable
-from functools import lru_cache, wraps
-from typing import Any, TypeVar, cast
-
 import numpy as np
 
 from terrain.algebra.backend import Backend, Vector
+from terrain.algebra.caching import once
 from terrain.algebra.spectra import singular_values
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def once(function: F) -> F:
-    """Cache a chance level by its arguments. Threads that ask at the same time wait for one computation."""
-    cached = lru_cache(maxsize=256)(function)
-    locks: dict[Any, threading.Lock] = defaultdict(threading.Lock)
-
-    @wraps(function)
-    def wrapper(*arguments: Any) -> Any:
-        with locks[arguments]:
-            return cached(*arguments)
-
-    return cast(F, wrapper)
+_DENSE_SIDE = 512
 
 
 def _draws(side: int) -> int:
@@ -41,18 +23,25 @@ def gaussian_spectra(shape: tuple[int, int], rank: int | None = None) -> Vector:
 @once
 def _gaussian_spectra(short: int, long: int) -> Vector:
     """A Gaussian matrix reduces to a bidiagonal one of χ variables (Silverstein; Dumitriu and Edelman)."""
-    from scipy.linalg import eigvalsh_tridiagonal
-
     rng = np.random.default_rng([short, long])
     spectra = []
     for _ in range(_draws(short)):
         diagonal = rng.chisquare(long - np.arange(short))
         below = rng.chisquare(np.arange(short - 1, 0, -1))
-        squares = eigvalsh_tridiagonal(
-            diagonal + np.r_[0, below], np.sqrt(diagonal[:-1] * below), lapack_driver="sterf"
-        )
+        squares = _tridiagonal_eigenvalues(diagonal + np.r_[0, below], np.sqrt(diagonal[:-1] * below))
         spectra.append(np.sqrt(np.abs(squares[::-1])))
     return np.array(spectra)
+
+
+def _tridiagonal_eigenvalues(diagonal: Vector, beside: Vector) -> Vector:
+    """SciPy's solver is quadratic, but importing it stalls every thread for longer than small matrices take."""
+    if len(diagonal) <= _DENSE_SIDE:
+        matrix = np.diag(beside, 1)
+        np.fill_diagonal(matrix, diagonal)
+        return np.linalg.eigvalsh(matrix.T)
+    from scipy.linalg import eigvalsh_tridiagonal
+
+    return eigvalsh_tridiagonal(diagonal, beside, lapack_driver="sterf")
 
 
 @once

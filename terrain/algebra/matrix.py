@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from terrain.algebra.backend import Array, Backend, Vector
+from terrain.algebra.caching import cached_property
 from terrain.algebra.spectra import RESOLUTION, gram_spectrum
 from terrain.files import digest
 from terrain.model.sites import Address, Weight

@@ -1,5 +1,7 @@
 """The `terrain` command. Nothing heavy is imported until a subcommand runs."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -43,6 +45,10 @@ def cli() -> None:
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    atexit.register(
+        gc.freeze
+    )  # or Python spends a tenth of a second on collecting what the exit frees anyway
+    sys.setswitchinterval(2e-4)  # a worker back from LAPACK would wait 5 ms for one that is running Python
     try:
         status = cli.main(standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

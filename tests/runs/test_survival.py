@@ -12,7 +12,16 @@ from pathlib import Path
 import pytest
 
 import terrain
-from support import TERRAIN, assert_same_numbers, bert_weights, install_metric, save_bert, wait_until
+from support import (
+    TERRAIN,
+    assert_same_numbers,
+    bert_weights,
+    gaussian,
+    install_metric,
+    save_bert,
+    wait_until,
+)
+from terrain.algebra import matrix
 from terrain.results import table
 from terrain.run import journal, tasks
 
@@ -111,6 +120,18 @@ def test_many_workers_get_enough_tasks_and_change_no_digit(started):
     one = terrain.profile(folder, workers=1, out=None)
     assert one.table.equals(many.table)
     assert_same_numbers(terrain.profile(folder, memory=0, out=None), one, 0, 0)
+
+
+def test_two_workers_decompose_at_the_same_time(monkeypatch):
+    both, spectrum = threading.Barrier(2, timeout=20), matrix.gram_spectrum
+
+    def together(gram):
+        both.wait()
+        return spectrum(gram)
+
+    monkeypatch.setattr(matrix, "gram_spectrum", together)
+    weights = {"a.weight": gaussian(8, 8), "b.weight": gaussian(8, 8)}
+    assert not terrain.profile(weights, metrics="spectrum", workers=2).failures
 
 
 def test_memory_bounds_the_tasks_in_flight(monkeypatch):

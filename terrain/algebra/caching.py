@@ -1,0 +1,36 @@
+"""Computing a thing once, while several threads are at work."""
+
+import functools
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+__all__ = ["cached_property", "once"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Python 3.11's has one lock for all instances, so that only one thread could decompose at a time."""
+
+        def __init__(self, function: Callable[[Any], Any]) -> None:
+            super().__init__(function)
+            self.lock = nullcontext()
+
+
+def once(function: F) -> F:
+    """Cache a chance level by its arguments. Threads that ask at the same time wait for one computation."""
+    cached = functools.lru_cache(maxsize=256)(function)
+    locks: dict[Any, threading.Lock] = defaultdict(threading.Lock)
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any) -> Any:
+        with locks[arguments]:
+            return cached(*arguments)
+
+    return cast(F, wrapper)
