@@ -88,10 +88,16 @@ def commands(repeats: int) -> None:
 
 
 def depth(repeats: int) -> None:
-    paths = {n: generated.checkpoint(f"t5-{n}", generated.t5(n, 512, 1024, 8)) for n in (8, 80)}
-    few, many = side_by_side({str(n): fresh("profile", path) for n, path in paths.items()}, repeats).values()
-    print(f"  16 layers {few}\n 160 layers {many}")
-    print(f"  {many.seconds / few.seconds:.1f}× the time, {many.megabytes / few.megabytes:.2f}× the memory")
+    """Ten times the layers, at the widths of T5 1.1's small and base models. Each runs once."""
+    for width, hidden, heads in ((512, 1024, 8), (768, 2048, 12)):
+        paths = (
+            generated.checkpoint(f"t5-{width}-{n}", generated.t5(n, width, hidden, heads)) for n in (6, 60)
+        )
+        few, many = (timed(fresh("profile", path)) for path in paths)
+        ratios = (
+            f"{many.seconds / few.seconds:.1f}× the time, {many.megabytes / few.megabytes:.2f}× the memory"
+        )
+        print(f"  width {width}: 12 layers {few}, 120 layers {many}  {ratios}")
 
 
 def large(repeats: int) -> None:

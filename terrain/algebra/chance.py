@@ -1,5 +1,7 @@
 """What random matrices give."""
 
+from typing import Any
+
 import numpy as np
 
 from terrain.algebra.backend import Backend, Vector
@@ -36,7 +38,7 @@ def _gaussian_spectra(short: int, long: int) -> Vector:
 def _tridiagonal_eigenvalues(diagonal: Vector, beside: Vector) -> Vector:
     """SciPy's solver is quadratic, but importing it stalls every thread for longer than small matrices take."""
     if len(diagonal) <= _DENSE_SIDE:
-        matrix = np.diag(beside, 1)
+        matrix: Any = np.diag(beside, 1)
         np.fill_diagonal(matrix, diagonal)
         return np.linalg.eigvalsh(matrix.T)
     from scipy.linalg import eigvalsh_tridiagonal

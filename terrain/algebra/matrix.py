@@ -16,7 +16,7 @@ from terrain.model.sites import Address, Weight
 Side = Literal["rows", "columns", "channels"]
 
 STREAMED = 2**23  # a tall matrix with more values than this is read in blocks, and never held whole
-PRODUCT_BLOCK = 2**21  # values in a float64 block that is multiplied
+PRODUCT_ROWS = 4096  # in a float64 block that is multiplied
 
 
 class Matrix:
@@ -154,7 +154,7 @@ class Matrix:
 
     def _gram_blocks(self, side: Side) -> Iterator[Array]:
         width = self.side_length(side)
-        values = max(PRODUCT_BLOCK, min(width, 2048) * width, self.backend.block)
+        values = max(PRODUCT_ROWS * width, self.backend.block)
         if side == "rows":
             whole, step = self.row_block(slice(None)), max(1, values // width)
             return (self.double(whole[:, at : at + step]).mT for at in range(0, self.shape[1], step))

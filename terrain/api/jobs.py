@@ -11,7 +11,7 @@ from terrain.files import digest
 from terrain.model.loading import Model
 from terrain.results.result import Result
 from terrain.results.store import Slot
-from terrain.results.table import from_lines
+from terrain.results.table import from_lines, joined
 from terrain.run.journal import Journal
 from terrain.run.scheduling import run_tasks
 from terrain.run.tasks import Task
@@ -52,15 +52,19 @@ def run_jobs(
             if options.force:
                 journal.clear()
         lasting = all(model.source for job in pending for model in job.models)
+        # Rows become Arrow's at once: as text, they would take several times the memory.
+        parts, failed = {}, {}
         with options.pool() as pool:
-            outcomes = run_tasks(tasks, pool, journal if lasting else None, title)
+            for index, rows in run_tasks(tasks, pool, journal if lasting else None, title):
+                parts[index] = {id: from_lines(lines) for id, lines in rows.lines.items()}
+                failed[index] = rows.failures
         for job in pending:
             failures = {f"adapter {n}": why for m in job.models for n, why in m.layout.failures.items()}
-            for rows in reversed(outcomes):
-                failures |= rows.failures.get(job.id, {})
+            for index in sorted(failed, reverse=True):
+                failures |= failed[index].get(job.id, {})
             models = [model.record() for model in job.models]
             metadata = {**job.record, **job.details(), "models": models, "failures": failures, "key": job.key}
-            table = from_lines([line for rows in outcomes for line in rows.lines.get(job.id, ())], metadata)
+            table = joined([parts[i][job.id] for i in sorted(parts) if job.id in parts[i]], metadata)
             results[job.id] = slots[job.id].write(table) if slots else Result(table)
         if journal:
             journal.clear()

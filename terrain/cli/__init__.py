@@ -45,6 +45,7 @@ def cli() -> None:
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool holds on to what is freed
     atexit.register(
         gc.freeze
     )  # or Python spends a tenth of a second on collecting what the exit frees anyway

@@ -1,9 +1,11 @@
 """A finished profile or comparison."""
 
 import os
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -94,16 +96,23 @@ class Result:
 
     @cached_property
     def _rows(self) -> dict[tuple[str, str], list[Row]]:
-        columns = (self.table[name].to_pylist() for name in ("metric", "statistic", *Row._fields[1:]))
         rows = defaultdict(list)
-        for position, (metric, statistic, *cells) in enumerate(zip(*columns, strict=True)):
-            rows[metric, statistic].append(Row(position, *cells))
+        positions, names = count(), ["metric", "statistic", *Row._fields[1:]]
+        for batch in self.table.select(names).to_batches(2**10):
+            for metric, statistic, *cells in zip(*map(_cells, batch.columns), strict=True):
+                rows[metric, statistic].append(Row(next(positions), *cells))
         return rows
 
     def __repr__(self) -> str:
         return f"<Result {self.name}: {self.table.num_rows:,} rows" + (
             f" in {self.path}>" if self.path else ">"
         )
+
+
+def _cells(column: pa.Array) -> list[Any]:
+    """Names repeat in thousands of rows, and are held once."""
+    cells = column.to_pylist()
+    return [cell and sys.intern(cell) for cell in cells] if column.type == pa.string() else cells
 
 
 def read(path: str | os.PathLike[str]) -> Result:

@@ -38,21 +38,24 @@ SCHEMA = pa.schema(
 )
 
 
-def from_lines(lines: Sequence[str], metadata: Mapping[str, Any]) -> pa.Table:
+def from_lines(lines: Sequence[str]) -> pa.Table:
     """Rows arrive as JSON lines: Arrow parses those quickly, and without importing pandas."""
-    block = 2**22 + max(map(len, lines), default=0)
-    table = pyarrow.json.read_json(
-        io.BytesIO("\n".join(lines or ["{}"]).encode()),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=block),
+    text = "\n".join(lines or ["{}"]).encode()
+    return pyarrow.json.read_json(
+        io.BytesIO(text),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
         pyarrow.json.ParseOptions(explicit_schema=SCHEMA),
     ).slice(0, len(lines))
+
+
+def joined(parts: Sequence[pa.Table], metadata: Mapping[str, Any]) -> pa.Table:
     document = {**metadata, "format_version": FORMAT_VERSION, "terrain": __version__}
-    return table.replace_schema_metadata({_KEY: json.dumps(document)})
+    return pa.concat_tables(parts or [from_lines([])]).replace_schema_metadata({_KEY: json.dumps(document)})
 
 
 def save(table: pa.Table, path: Path) -> None:
     with atomic_path(path) as temporary, temporary.open("wb") as file:
-        pq.write_table(table, file, compression="zstd", use_dictionary=_TEXT)
+        pq.write_table(table, file, row_group_size=2**13, compression="zstd", use_dictionary=_TEXT)
         file.flush()
         os.fsync(file.fileno())
 
@@ -62,7 +65,7 @@ def write_results(
 ) -> None:
     """Store a plugin's own rows. Columns that they lack are null, and other keys become extra columns."""
     cleaned = ({k: None if v != v else v for k, v in row.items()} for row in rows)
-    save(from_lines([json.dumps(row, allow_nan=False) for row in cleaned], metadata), Path(path))
+    save(joined([from_lines([json.dumps(row, allow_nan=False) for row in cleaned])], metadata), Path(path))
 
 
 def metadata_of(schema: pa.Schema) -> dict[str, Any]:

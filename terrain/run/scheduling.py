@@ -55,10 +55,16 @@ def local_pool(device: str, workers: int | None, memory: float | None) -> Iterat
         executor.shutdown(wait=False, cancel_futures=True)
 
 
-def run_tasks(tasks: Sequence[Task], pool: Pool, journal: Journal | None, title: str) -> list[Rows]:
-    """The rows of each task, in the tasks' order."""
-    done = {index: rows for index in range(len(tasks)) if journal and (rows := journal.load(index))}
-    costs = {index: task.cost for index, task in enumerate(tasks) if index not in done}
+def run_tasks(
+    tasks: Sequence[Task], pool: Pool, journal: Journal | None, title: str
+) -> Iterator[tuple[int, Rows]]:
+    """Each task's index and rows, as it ends."""
+    costs = {}
+    for index, task in enumerate(tasks):
+        if journal and (kept := journal.load(index)):
+            yield index, kept
+        else:
+            costs[index] = task.cost
     needs = {index: tasks[index].memory for index in costs}
     waiting = sorted(costs, key=costs.__getitem__, reverse=True)
     running: dict[Future[Rows], tuple[int, str]] = {}
@@ -76,7 +82,7 @@ def run_tasks(tasks: Sequence[Task], pool: Pool, journal: Journal | None, title:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 index, device = running.pop(future)
                 try:
-                    done[index] = rows = future.result()
+                    rows = future.result()
                 except MemoryError as error:
                     key = max(tasks[index].weights, key=lambda weight: weight.size).key
                     raise TerrainError(f"out of memory at {key}; run again with a lower --memory") from error
@@ -85,4 +91,4 @@ def run_tasks(tasks: Sequence[Task], pool: Pool, journal: Journal | None, title:
                 idle.append(device)
                 room += needs[index]
                 advance(costs[index])
-    return [done[index] for index in range(len(tasks))]
+                yield index, rows

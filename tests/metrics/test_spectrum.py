@@ -101,6 +101,5 @@ def test_a_tall_table_is_streamed_and_gives_the_same_numbers(monkeypatch):
     sizes, read = [], FileTensor.read
     monkeypatch.setattr(FileTensor, "read", lambda *given: sizes.append((v := read(*given)).size) or v)
     monkeypatch.setattr(matrix, "STREAMED", 1000)
-    monkeypatch.setattr(matrix, "PRODUCT_BLOCK", 1000)
     assert_same_numbers(terrain.profile(folder, out=None), whole)
     assert max(sizes) < table.size / 2

@@ -38,7 +38,7 @@ class Place(NamedTuple):
         tensor = torch.empty(self.shape, dtype=self.dtype)
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            file.readinto(tensor.reshape(-1).view(torch.uint8).numpy())
+            file.readinto(tensor.reshape(-1).view(torch.uint8).numpy().data)
         return tensor
 
 
