@@ -92,7 +92,8 @@ def main() -> None:
         )
     print(f"speed-up: {statistics.median(seconds['plain']) / statistics.median(seconds['terrain']):.2f}")
     for side, plain, ours in zip(("text", "image"), results["plain"], results["terrain"], strict=True):
-        print(f"lowest {side} cosine of {len(ours)}: {torch.cosine_similarity(plain, ours).min():.4f}")
+        cosines = torch.cosine_similarity(plain, ours)
+        print(f"{len(ours)} {side} cosines: lowest {cosines.min():.4f}, median {cosines.median():.4f}")
 
 
 if __name__ == "__main__":
