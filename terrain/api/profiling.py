@@ -8,6 +8,7 @@ from terrain.errors import TerrainError
 from terrain.measure import PROFILE_SCOPES
 from terrain.results.result import Result
 from terrain.run.planning import profile_tasks
+from terrain.run.tasks import ProfileTask
 
 
 def profile(model: Any, *, name: str | None = None, untrained: bool = False, **options: Any) -> Result:
@@ -27,5 +28,8 @@ def profile(model: Any, *, name: str | None = None, untrained: bool = False, **o
         raise TerrainError(f"{loaded.name} has no {' or '.join(kinds)} weights; it has: {present}")
     job = Job(loaded.name, [loaded], {"command": "profile", **run.record(metrics)})
     run = stored_unless_in_memory(run, options, [loaded])
-    tasks = profile_tasks(loaded.name, sites, metrics, run.seed, run.parallel())
-    return run_jobs([job], lambda _: tasks, run, loaded.name)[0]
+
+    def plan(_: object) -> list[ProfileTask]:
+        return profile_tasks(loaded.name, sites, metrics, run.seed, run.parallel())
+
+    return run_jobs([job], plan, run, loaded.name)[0]

@@ -46,9 +46,8 @@ def cli() -> None:
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool holds on to what is freed
-    atexit.register(
-        gc.freeze
-    )  # or Python spends a tenth of a second on collecting what the exit frees anyway
+    # Or Python spends a tenth of a second on collecting what the exit frees anyway.
+    atexit.register(gc.freeze)
     sys.setswitchinterval(2e-4)  # a worker back from LAPACK would wait 5 ms for one that is running Python
     try:
         status = cli.main(standalone_mode=False)
