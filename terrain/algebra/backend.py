@@ -1,17 +1,19 @@
 """Where the arithmetic runs: NumPy on a CPU, torch on a GPU."""
 
 import ctypes
+import operator
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from terrain.algebra import lapack
 from terrain.errors import TerrainError
 
 Array: TypeAlias = Any  # a NumPy array or a torch tensor
@@ -23,6 +25,7 @@ class Backend:
 
     xp: Any = np
     block = 2**17
+    product_rows = 4096  # in a block that is multiplied
     device = "cpu"
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
 
@@ -31,6 +34,27 @@ class Backend:
 
     def get(self, values: Array) -> NDArray[Any]:
         return values
+
+    def gram(self, blocks: Iterable[Array], side: int) -> Array:
+        """The sum of blockᵀ·block in float64, for blocks that are `side` wide."""
+        doubles = (self.xp.asarray(block, dtype=self.xp.float64) for block in blocks)
+        return reduce(operator.iadd, (block.mT @ block for block in doubles))
+
+    def eigenvalues(self, symmetric: Array) -> Array:
+        """Ascending, of one matrix or a batch."""
+        return self.xp.linalg.eigvalsh(symmetric.mT)  # transposed, it is in LAPACK's order
+
+    def tridiagonal_eigenvalues(self, diagonal: Vector, beside: Vector) -> Vector:
+        """Ascending."""
+        from scipy.linalg import eigvalsh_tridiagonal
+
+        return eigvalsh_tridiagonal(diagonal, beside, lapack_driver="sterf")
+
+    def signs(self, symmetric: Array, rank: int, zero: float) -> tuple[int, int]:
+        """How many of the `rank` largest eigenvalues are above `zero`, and how many below −`zero`."""
+        values = self.get(self.eigenvalues(symmetric))
+        largest = values[np.argsort(-np.abs(values))][:rank]
+        return int(np.count_nonzero(largest > zero)), int(np.count_nonzero(largest < -zero))
 
     def root(self, gram: Array) -> Array:
         """F with F·Fᵀ = gram, for one matrix or a batch."""
@@ -50,6 +74,35 @@ class Backend:
         """The setting for one task. A division by zero gives a null row, and needs no warning."""
         with np.errstate(all="ignore"):
             yield
+
+
+class LapackBackend(Backend):
+    """NumPy, with the costliest steps called in its LAPACK directly. Batches of small matrices gain nothing."""
+
+    product_rows = 384
+
+    def gram(self, blocks: Iterable[Array], side: int) -> Array:
+        return lapack.gram(blocks, side)
+
+    def eigenvalues(self, symmetric: Array) -> Array:
+        return lapack.eigenvalues(symmetric) if _is_large(symmetric) else super().eigenvalues(symmetric)
+
+    def tridiagonal_eigenvalues(self, diagonal: Vector, beside: Vector) -> Vector:
+        return lapack.tridiagonal_eigenvalues(diagonal, beside)
+
+    def signs(self, symmetric: Array, rank: int, zero: float) -> tuple[int, int]:
+        full = _is_large(symmetric) and rank >= len(symmetric)
+        if full and (positive := lapack.positive_count(symmetric, zero)) is not None:
+            return positive, len(symmetric) - positive
+        return super().signs(symmetric, rank, zero)
+
+    def _cholesky(self, gram: Array) -> Array | None:
+        return lapack.cholesky(gram) if _is_large(gram) else super()._cholesky(gram)
+
+
+def _is_large(matrix: Array) -> bool:
+    """One square matrix, big enough to outweigh the call."""
+    return matrix.shape == (len(matrix), len(matrix)) and len(matrix) > 64 and matrix.dtype == np.float64
 
 
 class TorchBackend(Backend):
@@ -87,11 +140,18 @@ class TorchBackend(Backend):
 @cache
 def backend(device: str) -> Backend:
     """For one of `pick_devices`' answers."""
-    return Backend() if device == "cpu" else TorchBackend(device.removeprefix("torch-"))
+    if device == "cpu":
+        return LapackBackend() if lapack.library() else Backend()
+    return TorchBackend(device.removeprefix("torch-"))
+
+
+def backend_of(array: Array) -> Backend:
+    """To compute on an array where it is."""
+    return backend("cpu" if isinstance(array, np.ndarray | np.generic) else "torch-cpu")
 
 
 def namespace(array: Array) -> Any:
-    return np if isinstance(array, np.ndarray | np.generic) else backend("torch-cpu").xp
+    return backend_of(array).xp
 
 
 def pick_devices(request: str = "auto") -> list[str]:

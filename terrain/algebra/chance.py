@@ -1,14 +1,10 @@
 """What random matrices give."""
 
-from typing import Any
-
 import numpy as np
 
-from terrain.algebra.backend import Backend, Vector
+from terrain.algebra.backend import Vector, backend
 from terrain.algebra.caching import once
 from terrain.algebra.spectra import singular_values
-
-_DENSE_SIDE = 512
 
 
 def _draws(side: int) -> int:
@@ -26,24 +22,13 @@ def gaussian_spectra(shape: tuple[int, int], rank: int | None = None) -> Vector:
 def _gaussian_spectra(short: int, long: int) -> Vector:
     """A Gaussian matrix reduces to a bidiagonal one of χ variables (Silverstein; Dumitriu and Edelman)."""
     rng = np.random.default_rng([short, long])
-    spectra = []
+    solve, spectra = backend("cpu").tridiagonal_eigenvalues, []
     for _ in range(_draws(short)):
         diagonal = rng.chisquare(long - np.arange(short))
         below = rng.chisquare(np.arange(short - 1, 0, -1))
-        squares = _tridiagonal_eigenvalues(diagonal + np.r_[0, below], np.sqrt(diagonal[:-1] * below))
+        squares = solve(diagonal + np.r_[0, below], np.sqrt(diagonal[:-1] * below))
         spectra.append(np.sqrt(np.abs(squares[::-1])))
     return np.array(spectra)
-
-
-def _tridiagonal_eigenvalues(diagonal: Vector, beside: Vector) -> Vector:
-    """SciPy's solver is quadratic, but importing it stalls every thread for longer than small matrices take."""
-    if len(diagonal) <= _DENSE_SIDE:
-        matrix: Any = np.diag(beside, 1)
-        np.fill_diagonal(matrix, diagonal)
-        return np.linalg.eigvalsh(matrix.T)
-    from scipy.linalg import eigvalsh_tridiagonal
-
-    return eigvalsh_tridiagonal(diagonal, beside, lapack_driver="sterf")
 
 
 @once
@@ -65,4 +50,4 @@ def wishart_roots(rng: np.random.Generator, count: int, rows: int, width: int) -
 
 def gram_root(gram: Vector) -> Vector:
     """F with F·Fᵀ = gram, for NumPy matrices or batches of them, singular ones too."""
-    return Backend().root(gram)
+    return backend("cpu").root(gram)

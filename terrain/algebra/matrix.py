@@ -16,7 +16,6 @@ from terrain.model.sites import Address, Weight
 Side = Literal["rows", "columns", "channels"]
 
 STREAMED = 2**23  # a tall matrix with more values than this is read in blocks, and never held whole
-PRODUCT_ROWS = 4096  # in a float64 block that is multiplied
 
 
 class Matrix:
@@ -145,23 +144,19 @@ class Matrix:
     def gram(self, side: Side) -> Array:
         """In float64: W·Wᵀ for `rows`, WᵀW for `columns`, and that summed over the kernel for `channels`."""
         if side not in self._grams:
-            products = (block.mT @ block for block in self._gram_blocks(side))
-            total = next(products)
-            for product in products:
-                total += product
-            self._grams[side] = total
+            self._grams[side] = self.backend.gram(self._gram_blocks(side), self.side_length(side))
         return self._grams[side]
 
     def _gram_blocks(self, side: Side) -> Iterator[Array]:
         width = self.side_length(side)
-        values = max(PRODUCT_ROWS * width, self.backend.block)
+        values = max(self.backend.product_rows * width, self.backend.block)
         if side == "rows":
             whole, step = self.row_block(slice(None)), max(1, values // width)
-            return (self.double(whole[:, at : at + step]).mT for at in range(0, self.shape[1], step))
+            return (whole[:, at : at + step].mT for at in range(0, self.shape[1], step))
         blocks: Iterator[Array] = map(self.row_block, self.row_ranges(values))
         if side == "channels":
             blocks = (block.reshape(-1, width, self.kernel).mT.reshape(-1, width) for block in blocks)
-        return map(self.double, blocks)
+        return blocks
 
     def gram_inner(self, other: "Matrix", side: Side) -> float:
         """The sum of the elementwise product of the two Gram matrices."""

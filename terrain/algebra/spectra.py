@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from terrain.algebra.backend import Array, namespace
+from terrain.algebra.backend import Array, backend_of, namespace
 
 # A float64 Gram matrix resolves singular values down to about 1e-8 of the largest.
 RESOLUTION = 1e-7
@@ -13,7 +13,7 @@ RESOLUTION = 1e-7
 def gram_spectrum(gram: Array, resolution: float = RESOLUTION) -> Array:
     """Singular values, descending, of the matrix or batch with this Gram matrix. Rounding noise becomes 0."""
     xp = namespace(gram)
-    squares = xp.flip(xp.linalg.eigvalsh(gram.mT), axis=-1)  # transposed, it is in LAPACK's order
+    squares = xp.flip(backend_of(gram).eigenvalues(gram), axis=-1)
     return xp.sqrt(xp.where(squares > resolution**2 * squares[..., :1], squares, 0.0))
 
 

@@ -5,8 +5,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from terrain import Attention, Statistic, Undefined, Value, metric
 from terrain_plugins.metrics._heads import NO_HEADS, UNEQUAL, head_values, require_weights, symmetry_spread
 
@@ -35,7 +33,7 @@ def qk(block: Attention) -> Iterator[Value]:
 
 
 def whole_layer(block: Attention, q: Any, k: Any) -> Iterator[Value]:
-    xp, n = block.xp, q.shape[0]
+    n = q.shape[0]
     width = min(q.shape[1], k.shape[1])
     square = q.shape[1] == k.shape[1]
     note = None if square else f"truncated to the first {width} input columns"
@@ -44,17 +42,20 @@ def whole_layer(block: Attention, q: Any, k: Any) -> Iterator[Value]:
     size = squared_norm(m)
     if not size:
         raise Undefined("the product of Q and K is zero")
-    deviation = squared_norm(m - m.mT) / size
-    eigenvalues = block.backend.get(xp.linalg.eigvalsh(m + m.mT))
+    symmetric = m + m.mT
+    m *= 2
+    m -= symmetric  # M − Mᵀ, without a second transpose
+    deviation = squared_norm(m) / size
     del m
 
     # Past twice the rank of either factor, and at the limit of float64, eigenvalues are rounding zeros.
-    largest = eigenvalues[np.argsort(-np.abs(eigenvalues))][: 2 * min(block.q.rank, block.k.rank, width)]
-    signed = largest[np.abs(largest) > n * sys.float_info.epsilon * math.sqrt(size)]
+    rank, zero = 2 * min(block.q.rank, block.k.rank, width), n * sys.float_info.epsilon * math.sqrt(size)
+    positive, negative = block.backend.signs(symmetric, rank, zero)
+    del symmetric
     grouped = "0.5 by algebra, since query heads share keys" if block.k.shape[0] < n else None
     spread = math.sqrt(math.log(n) / math.pi**2 + 0.2) / n
     notes = "; ".join(filter(None, [note, grouped])) or None
-    yield Value("positive_fraction", np.mean(signed > 0) if len(signed) else None, 0.5, spread, notes)
+    yield Value("positive_fraction", positive / (positive + negative or math.nan), 0.5, spread, notes)
     yield Value("symmetry_deviation", math.sqrt(deviation), math.sqrt(2), 1 / n, note)
 
     if square:  # tr(B²) = tr(M²) for B = QᵀK
