@@ -1,6 +1,8 @@
 """Run tasks, the costliest first, with no more in flight than memory allows."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -45,14 +47,20 @@ def memory_budget(gigabytes: float | None) -> int:
 def local_pool(device: str, workers: int | None, memory: float | None) -> Iterator[Pool]:
     """A single-threaded task on each core, which beats threaded LAPACK and gives the same digits always."""
     devices = pick_devices(device)
-    count = workers or (cores() if devices[0].endswith("cpu") else _TASKS_ON_A_GPU * len(devices))
+    on_cpu = devices[0].endswith("cpu")
+    count = workers or (cores() if on_cpu else _TASKS_ON_A_GPU * len(devices))
+    # With every core busy, a worker would wait for the scheduler to get one, so its next task is queued.
+    slots = [devices[index % len(devices)] for index in range(2 * count if on_cpu else count)]
     executor = ThreadPoolExecutor(count)
     try:
         with threadpool_limits(1):
-            slots = [devices[index % len(devices)] for index in range(count)]
             yield Pool(lambda task, device: executor.submit(task.run, device), slots, memory_budget(memory))
     finally:
         executor.shutdown(wait=False, cancel_futures=True)
+        if (
+            "glibc" in platform.libc_ver()
+        ):  # it keeps what the workers freed, where no other thread can use it
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def run_tasks(
