@@ -9,7 +9,9 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from terrain.measure import Statistic
 from terrain.model.sites import Address
@@ -90,6 +92,11 @@ class Result:
     def values(self, row: Row) -> list[float]:
         """A row's `values` column."""
         return self.table["values"][row.position].as_py() or []
+
+    def array(self, row: Row) -> NDArray[Any]:
+        """The same as a read-only array, without a copy."""
+        values = self.table["values"][row.position].values
+        return np.from_dlpack(values) if values else np.zeros(0)
 
     def shape(self, row: Row) -> list[int]:
         return self.table["shape"][row.position].as_py()

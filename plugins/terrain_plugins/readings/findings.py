@@ -1,5 +1,6 @@
 """Is anything broken? Each check names a tensor, and says what is wrong with it."""
 
+import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -88,7 +89,8 @@ def duplicated_layers(result: Result) -> Iterator[Finding]:
     first: dict[object, Row] = {}
     copies = defaultdict(list)
     for row in result.rows("sketch", "gram"):
-        if (sketch := tuple(result.values(row))) and min(result.shape(row)[:2]) >= SMALLEST_SIDE:
+        if len(values := result.array(row)) and min(result.shape(row)[:2]) >= SMALLEST_SIDE:
+            sketch = hashlib.sha256(values.data).digest()
             original = first.setdefault((row.component, row.kind, row.role, row.expert, sketch), row)
             if original is not row:
                 copies[row.component, row.stack, row.layer, original.stack, original.layer].append(

@@ -12,7 +12,7 @@ from terrain import Result, Row
 from .figure import Figure, Panel, View, figure
 from .numbers import Key, gap, kind_name, name, rounded
 from .places import Depths, Track
-from .spectra import Floats, stored
+from .spectra import Floats
 
 NOISE_SPAN = 16  # standard deviations
 MOST_ROLES = 40  # rows of a change map
@@ -50,7 +50,7 @@ def _heads(result: Result, depths: Depths, key: Key) -> View:
 
 
 def similarity_figure(result: Result, depths: Depths) -> list[Figure]:
-    rows = [row for row in result.rows("sketch", "gram") if row.kind != "other" and stored(result, row).any()]
+    rows = [row for row in result.rows("sketch", "gram") if row.kind != "other" and result.array(row).any()]
     together: list[Panel] = []
     apart: dict[str, list[Panel]] = {}
     for track, found in depths.tracks(rows).items():
@@ -83,9 +83,7 @@ def _cosines(result: Result, depths: Depths, rows: Sequence[Row], size: int) -> 
     matrix = np.full((size, size), np.nan)
     for alike in terrain.grouped(rows, width).values():
         layers = terrain.grouped(alike, depths.x)
-        sketches = np.array(
-            [np.mean([stored(result, row) for row in own], axis=0) for own in layers.values()]
-        )
+        sketches = np.array([np.mean([result.array(row) for row in own], axis=0) for own in layers.values()])
         sketches /= np.linalg.norm(sketches, axis=1, keepdims=True)
         matrix[np.ix_([*layers], [*layers])] = sketches @ sketches.T
     np.fill_diagonal(matrix, np.nan)

@@ -25,7 +25,7 @@ GUIDE = (
 
 
 def spectra_figure(result: Result, depths: Depths) -> list[Figure]:
-    rows = [row for row in result.rows("spectrum", "singular_values") if stored(result, row).any()]
+    rows = [row for row in result.rows("spectrum", "singular_values") if result.array(row).any()]
     groups = {track.title: found for track, found in depths.tracks(rows).items()}
     loose = terrain.grouped((row for row in rows if row.layer is None), lambda row: row.kind)
     groups |= {f"{kind_name(kind)}, outside the layers": found for kind, found in loose.items()}
@@ -38,12 +38,6 @@ def spectra_figure(result: Result, depths: Depths) -> list[Figure]:
     return figure("spectra", "Spectra against Marchenko–Pastur", GUIDE, views)
 
 
-def stored(result: Result, row: Row) -> Floats:
-    """A row's `values`, without the cost of a Python list."""
-    values = result.table["values"][row.position].values
-    return np.zeros(0) if values is None else values.to_numpy(zero_copy_only=False)
-
-
 def _panel(result: Result, depths: Depths, title: str, rows: Sequence[Row]) -> Panel:
     if len(rows) > MOST_CURVES:
         title += f" ({MOST_CURVES} of {len(rows)}, evenly spaced)"
@@ -52,7 +46,7 @@ def _panel(result: Result, depths: Depths, title: str, rows: Sequence[Row]) -> P
     laws: dict[tuple[int, int, int], int] = {}
     curves = []
     for row in rows:
-        sigma, shape = stored(result, row), result.shape(row)
+        sigma, shape = result.array(row), result.shape(row)
         sigma = sigma[sigma > 0] if update else sigma  # a LoRA is read against random factors of its rank
         short, long = sorted([shape[0], math.prod(shape[1:])])
         curves.append(
