@@ -53,6 +53,9 @@ def pentachoron(w: Matrix, *, samples: int = 1000) -> Iterator[Value]:
 
 def vertex_grams(w: Matrix, picks: Any) -> Any:
     """The 5×5 Gram matrix of each simplex."""
+    if w.shape[0] < min(w.shape[1], 2 * len(picks)) and not w.factor_rank:  # the spectrum needs this one too
+        rows = w.backend.put(picks)
+        return w.backend.get(w.gram("rows")[rows[:, :, None], rows[:, None, :]])
     used, where = np.unique(picks, return_inverse=True)
     points, where = w.take(used), w.backend.put(where.reshape(picks.shape))
     step = max(1, w.backend.block // (5 * w.shape[1]))
