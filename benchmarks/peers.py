@@ -1,10 +1,10 @@
 """What terrain is measured against. Each runs as a process of its own: `python peers.py NAME ARGUMENT…`."""
 
-import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from processes import WORK
 
@@ -54,19 +54,35 @@ def script(library: str, text: str, vision: str) -> None:
     print(f"{len(cosines)} pairs: {np.mean(cosines):.4f} {np.mean(correlations):.4f}")
 
 
-def floor(folder: str) -> None:
-    """Prints the seconds of the Gram products and eigenvalue calls alone, on float64 matrices in memory."""
-    import numpy as np
+def floor(*folders: str) -> None:
+    """Prints the seconds of terrain's own products and eigenvalue calls alone, on float64 matrices in memory.
+
+    For one model that is every spectrum. For two it is three spectra and one product for each attention pair.
+    """
     from threadpoolctl import threadpool_limits
 
     import terrain
+    from terrain.algebra.backend import backend
+    from terrain.run.scheduling import cores
 
-    weights = (weight for _, weight in terrain.inspect(folder).layout.items() if weight.is_matrix)
-    flat = (weight.read().reshape(weight.shape[0], -1).astype(float) for weight in weights)
-    matrices = sorted((w if len(w) >= w.shape[1] else w.T for w in flat), key=lambda w: -w.size * w.shape[1])
-    with threadpool_limits(1), ThreadPoolExecutor(os.cpu_count()) as threads:
+    def matrices(folder: str) -> list[Any]:
+        weights = (
+            weight.read().reshape(weight.shape[0], -1).astype(float)
+            for address, weight in terrain.inspect(folder).layout.items()
+            if weight.is_matrix and (len(folders) == 1 or address.kind == "attention")
+        )
+        return sorted(
+            (w if len(w) >= w.shape[1] else w.T for w in weights), key=lambda w: -w.size * w.shape[1]
+        )
+
+    def decompose(a: Any, b: Any = None) -> None:
+        for w in [a] if b is None else [a, b, a.T @ b]:
+            backend("cpu").eigenvalues(backend("cpu").gram([w], w.shape[1]))
+
+    models = [matrices(folder) for folder in folders]
+    with threadpool_limits(1), ThreadPoolExecutor(cores()) as threads:
         start = time.perf_counter()
-        list(threads.map(lambda w: np.linalg.eigvalsh(w.T @ w), matrices))
+        list(threads.map(decompose, *models))
         print(time.perf_counter() - start)
 
 

@@ -26,8 +26,9 @@ def fresh(*arguments: object) -> Command:
 
 def weightwatcher(repeats: int) -> None:
     install_weightwatcher()
-    for name in ("t5-small", BERT, "bert-large"):
-        path = folder(name)
+    models = {name: folder(name) for name in ("t5-small", BERT, "bert-large")}
+    models["two layers of T5-XL"] = str(generated.checkpoint("xl", generated.t5(1, 2048, 5120, 32)))
+    for name, path in models.items():
         commands = {"spectra": fresh("profile", path, *SPECTRA), "all metrics": fresh("profile", path)}
         runs = side_by_side(
             {"WeightWatcher": peer("weightwatcher", path), "floor": peer("floor", path), **commands}, repeats
@@ -44,7 +45,9 @@ def weightwatcher(repeats: int) -> None:
 def compare(repeats: int) -> None:
     paths = folder("bert-large"), folder("dinov2-large")
     scripts = {f"{library} script": peer("script", library, *paths) for library in ("torch", "scipy")}
-    runs = side_by_side({**scripts, "terrain": fresh("compare", *paths, "--only", "attention")}, repeats)
+    ours = fresh("compare", *paths, "--only", "attention")
+    runs = side_by_side({**scripts, "floor": peer("floor", *paths), "terrain": ours}, repeats)
+    print(f"  {'floor':14}{float(runs.pop('floor').output):7.2f} s")
     for name, timing in runs.items():
         print(f"  {name:14}{timing}  {timing.seconds / runs['terrain'].seconds:.1f}× terrain's time")
 
