@@ -120,7 +120,9 @@ class _Comparison:
             chosen = set(self.a.chosen)
             pairing.pairs = [pair for pair in pairing.pairs if pair[0] in chosen]
             if not pairing.pairs:
-                raise TerrainError("no weights have the same kind and role in both; see `terrain inspect`")
+                raise TerrainError(
+                    "no weights have the same kind, role and layer in both; see `terrain inspect`"
+                )
         except TerrainError as error:
             raise TerrainError(f"{self.a.model.name} and {self.b.model.name}: {error}") from error
         return pairing

@@ -64,7 +64,7 @@ def _named(result: Result, show: str) -> list[Key]:
 def _pairing(result: Result) -> Iterator[Text]:
     for stack, method in result.metadata.get("layers_by", {}).items():
         if method != "position":
-            layers = " ".join(map(str, result.metadata["layer_map"][stack]))
+            layers = " ".join("–" if n is None else str(n) for n in result.metadata["layer_map"][stack])
             yield text(
                 f"Layers of {stack or 'the model'}, paired by {method}, meet the second model's {layers}"
             )

@@ -1,21 +1,15 @@
 """Pair the weights of two models by kind, role and depth, whatever their names."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from terrain.errors import TerrainError
-from terrain.measure import SPREADS
 from terrain.model.sites import Address, Weight
+from terrain.run.layer_maps import map_layers
 
 Weights = Mapping[Address, Weight]
 Stack = tuple[str | None, str | None]  # component and stack
-
-_SAMPLE = 2**14  # values read from each matrix to tell where a layer came from
-_LEAST_COSINE = 0.02
 
 
 @dataclass
@@ -23,8 +17,10 @@ class Pairing:
     """`layer_map` has, for each stack of the first model, the second model's layer for each of its own."""
 
     pairs: list[tuple[Address, Address]] = field(default_factory=list)
-    layer_map: dict[str, list[int]] = field(default_factory=dict)
-    layers_by: dict[str, str] = field(default_factory=dict)  # "position", "weights" or "relative depth"
+    layer_map: dict[str, Sequence[int | None]] = field(default_factory=dict)
+    layers_by: dict[str, str] = field(
+        default_factory=dict
+    )  # "position", "name", "weights" or "relative depth"
 
 
 def pair_up(a: Weights, b: Weights, stacks: Sequence[tuple[str, str]] = ()) -> Pairing:
@@ -36,14 +32,14 @@ def pair_up(a: Weights, b: Weights, stacks: Sequence[tuple[str, str]] = ()) -> P
         for conv in (True, False):
             first, second = _layers(mine[stack], conv), _layers(theirs[other], conv)
             if first and second:
-                chosen, method = _map_layers(first, second)
+                chosen, method = map_layers(first, second)
                 layers |= {(conv, layer): to for layer, to in zip(first, chosen, strict=True)}
                 name = "/".join(filter(None, stack if len({c for c, _ in mine}) > 1 else stack[1:]))
                 pairing.layer_map[name], pairing.layers_by[name] = chosen, method
         for address in mine[stack]:
             counts = [address.kind == "conv"] if address.kind != "other" else [False, True]
             options = [layers[c, address.layer] for c in counts if (c, address.layer) in layers]
-            for layer in options or [address.layer]:
+            for layer in [to for to in options if to is not None] if options else [address.layer]:
                 if (partner := address._replace(component=other[0], stack=other[1], layer=layer)) in b:
                     pairing.pairs.append((address, partner))
                     break
@@ -117,44 +113,3 @@ def _layers(weights: Weights, conv: bool) -> dict[int, dict[tuple[str, str], Wei
         if at.layer is not None and weight.is_matrix and counted and not at.expert:
             layers[at.layer][at.kind, at.role] = weight
     return dict(sorted(layers.items()))
-
-
-def _map_layers(
-    first: Mapping[int, Mapping[tuple[str, str], Weight]],
-    second: Mapping[int, Mapping[tuple[str, str], Weight]],
-) -> tuple[list[int], str]:
-    if first.keys() == second.keys():
-        return list(first), "position"
-    targets = list(second)
-    mine, theirs = ([_sample(layer) for layer in side.values()] for side in (first, second))
-    scores = np.array([[_likeness(a, b) for b in theirs] for a in mine])
-    # The shallower model's layers must mostly have a source; a deeper one has layers without any.
-    found = scores.max(axis=int(len(mine) <= len(theirs))) > 0
-    scale = (len(targets) - 1) / max(len(first) - 1, 1)
-    by_depth = [math.floor(index * scale + 0.5) for index in range(len(first))]
-    if found.mean() <= 0.5:
-        return [targets[index] for index in by_depth], "relative depth"
-    best = [row.argmax() if row.any() else index for row, index in zip(scores, by_depth, strict=True)]
-    return [targets[index] for index in best], "weights"
-
-
-def _sample(layer: Mapping[tuple[str, str], Weight]) -> dict[object, np.ndarray]:
-    """The leading rows of each matrix, at unit length."""
-    samples: dict[object, np.ndarray] = {}
-    for role, weight in layer.items():
-        values = (
-            weight.read(slice(max(1, _SAMPLE * weight.shape[0] // weight.size))).astype(np.float64).ravel()
-        )
-        if 0 < (norm := np.linalg.norm(values)) < np.inf:
-            samples[role, weight.shape[1:], values.size] = values / norm
-    return samples
-
-
-def _likeness(a: Mapping[object, np.ndarray], b: Mapping[object, np.ndarray]) -> float:
-    """The mean cosine of two layers' samples, or 0 if chance could give it."""
-    shared = [role for role in a if role in b]
-    if not shared:
-        return 0.0
-    cosine = float(np.mean([a[role] @ b[role] for role in shared]))
-    spread = math.sqrt(sum(1 / a[role].size for role in shared)) / len(shared)
-    return cosine if cosine > max(SPREADS * spread, _LEAST_COSINE) else 0.0

@@ -98,7 +98,7 @@ def _model(model: Mapping[str, Any]) -> str:
 def _pairing(summary: Mapping[str, Any]) -> Iterator[str]:
     for stack, method in summary.get("layers_by", {}).items():
         if method != "position":
-            layers = ", ".join(map(str, summary["layer_map"][stack]))
+            layers = ", ".join("–" if n is None else str(n) for n in summary["layer_map"][stack])
             yield f"The layers of {stack or 'the model'}, paired by {method}, meet the second model's {layers}."
 
 

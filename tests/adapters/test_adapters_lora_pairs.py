@@ -1,0 +1,68 @@
+"""A LoRA that leaves out layers is compared with the same layers of the other file."""
+
+import pytest
+import torch
+
+import terrain
+from adapters.support import layout_of, small
+
+SPELLINGS = {
+    "peft": lambda module: (f"unet.{module}.lora_{half}.weight" for half in "AB"),
+    "in memory": lambda module: (f"unet.{module}.lora_{half}.default_0.weight" for half in "AB"),
+    "kohya": lambda module: (
+        f"lora_unet_{module.replace('.', '_')}.lora_{half}.weight" for half in ("down", "up")
+    ),
+}
+
+
+def lora(name, keep, spell=lambda module: (f"{module}.lora_{half}.weight" for half in "AB")):
+    """Each module has its own factors, so a pair has a cosine of 1 only if it is the same module twice."""
+    tensors = {}
+    for seed, (at, weight) in enumerate(layout_of(small(name)).items()):
+        if at.kind in ("attention", "conv") and at.layer is not None and keep(weight.key):
+            rows, *rest = weight.stored.shape
+            down, up = spell(weight.key.removesuffix(".weight"))
+            torch.manual_seed(seed)
+            tensors[down], tensors[up] = torch.randn(2, *rest), torch.randn(rows, 2, *[1] * (len(rest) - 1))
+    return tensors
+
+
+def assert_meets_itself(part, whole):
+    for models in ((part, whole), (whole, part)):
+        cosines = [row.value for row in terrain.compare(*models).rows("procrustes", "raw_cosine")]
+        assert cosines == pytest.approx([1] * (len(part) // 2))
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("block", ["up_blocks.0.attentions.1", "down_blocks.2", "up_blocks.1"])
+def test_some_blocks_of_a_unet(block, spelling):
+    whole = lora("unet-sdxl", lambda key: True, SPELLINGS["peft"])
+    assert_meets_itself(lora("unet-sdxl", lambda key: key.startswith(block), SPELLINGS[spelling]), whole)
+
+
+@pytest.mark.parametrize(("name", "block"), [("llama", "layers.1."), ("resnet", "stages.1.")])
+def test_a_later_layer_alone(name, block):
+    assert_meets_itself(lora(name, lambda key: block in key), lora(name, lambda key: True))
+
+
+def test_a_lora_meets_the_same_modules_of_its_base():
+    part = lora("unet-sdxl", lambda key: key.startswith("up_blocks.1"))
+    result = terrain.compare(part, small("unet-sdxl"))
+    rows = result.rows("procrustes", "raw_cosine")
+    assert len(rows) == len(part) // 2
+    assert all(row.tensor.replace(".lora_A", "") == row.other_tensor for row in rows)
+    assert result.metadata["layers_by"] == {"up": "name"}
+
+
+def test_loras_of_different_blocks_are_not_paired():
+    a, b = (lora("unet-sdxl", lambda key, n=n: f"up_blocks.0.attentions.{n}" in key) for n in (0, 1))
+    with pytest.raises(terrain.TerrainError, match="no weights have the same"):
+        terrain.compare(a, b)
+
+
+def test_some_blocks_under_the_other_layouts_names_are_refused():
+    whole = lora("unet-sdxl", lambda key: "attentions" in key)
+    block = "up_blocks.0.attentions.1"
+    part = {key.replace(block, "output_blocks.1.1"): w for key, w in whole.items() if block in key}
+    with pytest.raises(terrain.TerrainError, match="a LoRA leaves out blocks"):
+        terrain.compare(part, whole)
