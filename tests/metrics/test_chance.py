@@ -90,3 +90,15 @@ def test_beyond_chance_needs_both_a_significant_and_a_sizeable_gap():
     assert cosine.beyond(0.505, 0.5, 0.0005) == 0
     assert cosine.beyond(0.6, 0.5, 0.11 / SPREADS) == 0
     assert (cosine.beyond(0.6, 0.5, 0.01), cosine.beyond(0.4, 0.5, 0.01)) == (1, -1)
+
+
+def test_large_square_gaussian_matrices_do_not_stand_out():
+    weights = {f"x.{n}.weight": gaussian(768, 768, seed=n) for n in range(60)}
+    result = terrain.profile(weights, metrics="spectrum")
+    assert not any(row.beyond for row in result.rows("spectrum", "condition_number"))
+    rows = result.rows("spectrum", "stable_rank")
+    assert np.mean([row.value for row in rows]) == pytest.approx(rows[0].chance, abs=rows[0].chance_sd / 2)
+    assert np.std([row.value for row in rows]) == pytest.approx(rows[0].chance_sd, rel=0.3)
+    assert (
+        measure(with_spectrum(np.logspace(0, -2, 150), 600, 150), "spectrum")["condition_number"].beyond == 1
+    )

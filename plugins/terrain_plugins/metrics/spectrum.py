@@ -20,7 +20,7 @@ RESOLVED_CONDITION = 3e5  # a float64 Gram matrix gives five digits of the condi
     rank=Statistic("Singular values above the rounding noise of the stored type", relative=True),
     stable_rank=Statistic("Σσ²/σmax²: low where one direction dominates", relative=True, headline=5),
     effective_rank=Statistic("How many directions are in use, by entropy", relative=True, headline=9),
-    condition_number=Statistic("σmax/σmin", 1.0, relative=True),
+    condition_number=Statistic("σmax/σmin", 1.0, relative=True, reciprocal=True),
     rank_90=Statistic("Singular values that hold 90% of Σσ²", relative=True),
     outliers=Statistic("Singular values above the Marchenko–Pastur edge", 1.0),
     alpha=Statistic(
@@ -80,13 +80,14 @@ def chance_levels(short: int, long: int, rank: int | None) -> dict[str, tuple[fl
     """Each statistic's centre and spread over Gaussian matrices: the median where draws are skewed."""
     spectra = gaussian_spectra((short, long), rank)
     tails = spectra if rank or short <= EDGE_SIDE else gaussian_tails(short, long)
-    draws = [
-        *(describe(sigma, long, 0.0) for sigma in spectra),
-        *(describe_tail(tail, 0.0) for tail in tails),
-    ]
+    wholes = [describe(sigma, long, 0.0) for sigma in spectra]
+    fits = [describe_tail(tail, 0.0) for tail in tails]
+    draws = {name: [draw[name] for draw in group] for group in (wholes, fits) for name in group[0]}
+    if tails is not spectra:  # it hangs on σmax alone, which the tails have many more draws of
+        draws["stable_rank"] = list(short / tails[:, 0] ** 2)
     levels = {}
-    for name in {name for draw in draws for name in draw}:
-        if values := [value for draw in draws if (value := draw.get(name)) is not None]:
+    for name in draws:
+        if values := [value for value in draws[name] if value is not None]:
             centre = np.median(values) if name.startswith(("alpha", "condition")) else np.mean(values)
             scaled = centre**2 / np.array(values) if spectrum.statistics[name].reciprocal else values
             levels[name] = float(centre), float(np.std(scaled, ddof=1))
