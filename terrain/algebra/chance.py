@@ -1,15 +1,19 @@
 """What random matrices give."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from terrain.algebra.backend import Vector, backend
 from terrain.algebra.caching import once
 from terrain.algebra.spectra import singular_values
 
+_FEWEST_DRAWS = 7
+
 
 def _draws(side: int) -> int:
     """Small matrices vary most, and cost least."""
-    return 127 if side <= 96 else max(7, 2048 // side)
+    return 127 if side <= 96 else max(_FEWEST_DRAWS, 2048 // side)
 
 
 def gaussian_spectra(shape: tuple[int, int], rank: int | None = None) -> Vector:
@@ -22,13 +26,17 @@ def gaussian_spectra(shape: tuple[int, int], rank: int | None = None) -> Vector:
 def _gaussian_spectra(short: int, long: int) -> Vector:
     """A Gaussian matrix reduces to a bidiagonal one of χ variables (Silverstein; Dumitriu and Edelman)."""
     rng = np.random.default_rng([short, long])
-    solve, spectra = backend("cpu").tridiagonal_eigenvalues, []
+    diagonals, besides = [], []
     for _ in range(_draws(short)):
         diagonal = rng.chisquare(long - np.arange(short))
         below = rng.chisquare(np.arange(short - 1, 0, -1))
-        squares = solve(diagonal + np.r_[0, below], np.sqrt(diagonal[:-1] * below))
-        spectra.append(np.sqrt(np.abs(squares[::-1])))
-    return np.array(spectra)
+        diagonals.append(diagonal + np.r_[0, below])
+        besides.append(np.sqrt(diagonal[:-1] * below))
+    # Like shapes are measured at the same time, so the other workers are waiting for these draws too.
+    with ThreadPoolExecutor(_FEWEST_DRAWS) as threads:
+        each = threads.map if len(diagonals) == _FEWEST_DRAWS else map
+        squares = np.array([*each(backend("cpu").tridiagonal_eigenvalues, diagonals, besides)])
+    return np.sqrt(np.abs(squares[:, ::-1]))
 
 
 @once

@@ -1,6 +1,5 @@
 """The result format: one long table, with a JSON document in the file's metadata."""
 
-import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,7 +41,7 @@ def from_lines(lines: Sequence[str]) -> pa.Table:
     """Rows arrive as JSON lines: Arrow parses those quickly, and without importing pandas."""
     text = "\n".join(lines or ["{}"]).encode()
     return pyarrow.json.read_json(
-        io.BytesIO(text),
+        pa.BufferReader(text),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
         pyarrow.json.ParseOptions(explicit_schema=SCHEMA),
     ).slice(0, len(lines))

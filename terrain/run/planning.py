@@ -30,7 +30,7 @@ def profile_tasks(
             elif "tensor" in scopes:
                 vectors.append(part)
     tasks = []
-    length = max(1, min(_CHAIN if chained else 1, sum(map(len, chains.values())) // (3 * workers)))
+    length = max(1, min(_CHAIN, sum(map(len, chains.values())) // ((3 if chained else 16) * workers)))
     for chain in chains.values():
         chain.sort(key=lambda site: site.layer or 0)
         for start in range(0, len(chain), length):

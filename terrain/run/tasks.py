@@ -76,7 +76,7 @@ class ProfileTask(Task):
                 measure("tensor", [matrix], matrix)
             if site.is_block:
                 measure("attention", [Attention(site, current)], *current.values())
-            previous = current
+            previous = current if self.chained else {}
         return rows
 
     @property
