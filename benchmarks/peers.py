@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from processes import WORK
@@ -55,14 +56,15 @@ def script(library: str, text: str, vision: str) -> None:
 
 
 def floor(*folders: str) -> None:
-    """Prints the seconds of terrain's own products and eigenvalue calls alone, on float64 matrices in memory.
+    """Prints the seconds of the products and eigenvalue calls alone: terrain's own, and then NumPy's.
 
-    For one model that is every spectrum. For two it is three spectra and one product for each attention pair.
+    One model takes every spectrum; two take three spectra and a product for each attention pair. The
+    matrices are already in memory, in float64.
     """
     from threadpoolctl import threadpool_limits
 
     import terrain
-    from terrain.algebra.backend import backend
+    from terrain.algebra.backend import Backend, backend
     from terrain.run.scheduling import cores
 
     def matrices(folder: str) -> list[Any]:
@@ -75,15 +77,16 @@ def floor(*folders: str) -> None:
             (w if len(w) >= w.shape[1] else w.T for w in weights), key=lambda w: -w.size * w.shape[1]
         )
 
-    def decompose(a: Any, b: Any = None) -> None:
+    def decompose(on: Backend, a: Any, b: Any = None) -> None:
         for w in [a] if b is None else [a, b, a.T @ b]:
-            backend("cpu").eigenvalues(backend("cpu").gram([w], w.shape[1]))
+            on.eigenvalues(on.gram([w], w.shape[1]))
 
     models = [matrices(folder) for folder in folders]
     with threadpool_limits(1), ThreadPoolExecutor(cores()) as threads:
-        start = time.perf_counter()
-        list(threads.map(decompose, *models))
-        print(time.perf_counter() - start)
+        for on in (backend("cpu"), Backend()):
+            start = time.perf_counter()
+            list(threads.map(partial(decompose, on), *models))
+            print(time.perf_counter() - start)
 
 
 def svdvals_loop(folder: str, device: str) -> None:

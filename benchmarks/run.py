@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import generated
 from peers import install_weightwatcher
-from processes import WORK, Command, peer, side_by_side, terrain, timed
+from processes import WORK, Command, Timing, peer, side_by_side, terrain, timed
 
 SPECTRA = "--metrics", "spectrum"
 BERT, NER, CASED = "google-bert/bert-base-uncased", "dslim/bert-base-NER", "google-bert/bert-base-cased"
@@ -24,6 +24,12 @@ def fresh(*arguments: object) -> Command:
     return terrain(*map(str, arguments), "--force", "--device", "cpu")
 
 
+def print_floor(run: Timing) -> float:
+    own, plain = map(float, run.output.split())
+    print(f"  {'floor':14}{own:7.2f} s, and {plain:.2f} s through NumPy's functions")
+    return own
+
+
 def weightwatcher(repeats: int) -> None:
     install_weightwatcher()
     models = {name: folder(name) for name in ("t5-small", BERT, "bert-large")}
@@ -33,8 +39,9 @@ def weightwatcher(repeats: int) -> None:
         runs = side_by_side(
             {"WeightWatcher": peer("weightwatcher", path), "floor": peer("floor", path), **commands}, repeats
         )
-        theirs, floor = runs["WeightWatcher"], float(runs["floor"].output)
-        print(f"{name}\n  {'WeightWatcher':14}{theirs}\n  {'floor':14}{floor:7.2f} s")
+        theirs = runs["WeightWatcher"]
+        print(f"{name}\n  {'WeightWatcher':14}{theirs}")
+        floor = print_floor(runs["floor"])
         for job in commands:
             ours = runs[job]
             faster, leaner = theirs.seconds / ours.seconds, theirs.megabytes / ours.megabytes
@@ -47,7 +54,7 @@ def compare(repeats: int) -> None:
     scripts = {f"{library} script": peer("script", library, *paths) for library in ("torch", "scipy")}
     ours = fresh("compare", *paths, "--only", "attention")
     runs = side_by_side({**scripts, "floor": peer("floor", *paths), "terrain": ours}, repeats)
-    print(f"  {'floor':14}{float(runs.pop('floor').output):7.2f} s")
+    print_floor(runs.pop("floor"))
     for name, timing in runs.items():
         print(f"  {name:14}{timing}  {timing.seconds / runs['terrain'].seconds:.1f}× terrain's time")
 
@@ -91,12 +98,12 @@ def commands(repeats: int) -> None:
 
 
 def depth(repeats: int) -> None:
-    """Ten times the layers, at the widths of T5 1.1's small and base models. Each runs once."""
+    """Ten times the layers, at the widths of T5 1.1's small and base models."""
     for width, hidden, heads in ((512, 1024, 8), (768, 2048, 12)):
         paths = (
             generated.checkpoint(f"t5-{width}-{n}", generated.t5(n, width, hidden, heads)) for n in (6, 60)
         )
-        few, many = (timed(fresh("profile", path)) for path in paths)
+        few, many = side_by_side({path.name: fresh("profile", path) for path in paths}, repeats).values()
         ratios = (
             f"{many.seconds / few.seconds:.1f}× the time, {many.megabytes / few.megabytes:.2f}× the memory"
         )
