@@ -8,19 +8,12 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from terrain.algebra.backend import pick_devices
-from terrain.algebra.caching import once
 from terrain.errors import TerrainError, first_line
 from terrain.run.rows import Rows
 from terrain.run.scheduling import Pool
 from terrain.run.tasks import Task
 
 CONNECT_SECONDS = 10
-
-
-@once
-def _one_thread() -> None:
-    """Once a worker process: it searches all the loaded libraries."""
-    threadpool_limits(1)
 
 
 class _Sealed:
@@ -30,7 +23,7 @@ class _Sealed:
         self.task = task
 
     def __call__(self, device: str) -> Rows:
-        _one_thread()
+        threadpool_limits(1)
         try:
             return self.task.run(pick_devices(device)[0])
         except FileNotFoundError as error:
