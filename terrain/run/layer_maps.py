@@ -13,15 +13,12 @@ from terrain.model.sites import Weight
 
 Layer = Mapping[tuple[str, str], Weight]  # by kind and role
 Layers = Mapping[int, Layer]
-LayerMap = tuple[
-    Sequence[int | None], str
-]  # a partner for each of the first's layers, and how they were found
+LayerMap = tuple[Sequence[int | None], str]  # each layer's partner, and how they were found
 
 _SAMPLE = 2**14  # values read from each matrix to tell where a layer came from
 _LEAST_COSINE = 0.02
-_BLOCK = re.compile(
-    r"[^.]*\.\d+(?:(?:\..*)?\.\d+)?(?=\.)"
-)  # from the word before the first number to the last
+# From the word before the first number to the last number.
+_BLOCK = re.compile(r"(?<![^.])[^.]*\.\d+(?:(?:\..*)?\.\d+)?(?=\.)")
 _NUMBER = re.compile(r"\d+")
 
 
