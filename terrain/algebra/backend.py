@@ -141,7 +141,7 @@ class TorchBackend(Backend):
 def backend(device: str) -> Backend:
     """For one of `pick_devices`' answers."""
     if device == "cpu":
-        return LapackBackend() if lapack.library() else Backend()
+        return LapackBackend() if lapack.openblas() else Backend()
     return TorchBackend(device.removeprefix("torch-"))
 
 

@@ -1,7 +1,7 @@
 """The routines that NumPy's OpenBLAS has and NumPy does not offer.
 
-SciPy wraps some of them, but holds the interpreter lock while they run, and takes longer to import than a small
-model takes to measure. LAPACK sees a row-major array transposed: its lower triangle is the upper one here.
+SciPy wraps some of them, but is slow to import and holds the interpreter lock while they run.
+LAPACK sees a row-major array transposed: its lower triangle is the upper one here.
 """
 
 import ctypes
@@ -20,11 +20,12 @@ _SCALARS: dict[type, Any] = {bytes: ctypes.c_char, int: ctypes.c_int64, float: c
 _PANEL = 16  # columns that the one-stage reduction takes at a time
 _TWO_STAGES = 1536  # from this side on a matrix outgrows the cache, and going through a band is faster
 _BAND = 48
-_STRIP = 64
+_STRIP = 64  # rows that are mirrored at a time
+_PIVOT_PANEL = 64  # columns that L·D·Lᵀ takes at a time
 
 
 @cache
-def library() -> ctypes.CDLL | None:
+def openblas() -> ctypes.CDLL | None:
     """None where NumPy was built on another LAPACK."""
     bundled = Path(np.__file__).parent.with_name("numpy.libs")
     loaded = (ctypes.CDLL(str(path)) for path in bundled.glob("libscipy_openblas64_*"))
@@ -42,7 +43,7 @@ def _call(routine: str, *arguments: bytes | int | float | NDArray[Any], status: 
     info = np.zeros(1, np.int64)
     references = map(reference, [*arguments, info] if status else arguments)
     lengths = (ctypes.c_size_t(1) for value in arguments if isinstance(value, bytes))
-    getattr(library(), _SYMBOL.format(routine))(*references, *lengths)
+    getattr(openblas(), _SYMBOL.format(routine))(*references, *lengths)
     assert info[0] >= 0, f"{routine} refused argument {-info[0]}"
     return int(info[0])
 
@@ -101,7 +102,7 @@ def cholesky(symmetric: Floats) -> Floats | None:
 def positive_count(symmetric: Floats, zero: float) -> int | None:
     """Of the eigenvalues, from L·D·Lᵀ by Sylvester's law; None if one of them may be as small as `zero`."""
     n, a = len(symmetric), _copy(symmetric)
-    pivots, work, least = np.empty(n, np.int64), np.empty(n * _STRIP), np.zeros(1)
+    pivots, work, least = np.empty(n, np.int64), np.empty(n * _PIVOT_PANEL), np.zeros(1)
     if _call("dsytrf", b"L", n, a, n, pivots, work, len(work)):
         return None
     # An estimate of 1/‖A⁻¹‖₁, which is at most the smallest |λ|. It may be some times too high.

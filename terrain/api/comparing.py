@@ -8,8 +8,6 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from terrain.algebra.backend import Vector
 from terrain.api.jobs import Job, run_jobs, stored_unless_in_memory
 from terrain.api.options import Names, Options
@@ -98,7 +96,7 @@ class _Side:
                     if key[1] == "singular_values"
                     for row in result.rows(*key)
                 )
-                return {row.address: np.array(values) for row in rows if (values := result.values(row))}
+                return {row.address: values.copy() for row in rows if len(values := result.array(row))}
         return {}
 
     def operand(self, address: Address) -> Operand:

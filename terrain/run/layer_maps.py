@@ -23,10 +23,8 @@ _NUMBER = re.compile(r"\d+")
 
 
 def map_layers(first: Layers, second: Layers) -> LayerMap:
-    mine, theirs = (
-        [weight for layer in side.values() for weight in layer.values()] for side in (first, second)
-    )
-    update = any(isinstance(weight.stored, LowRankTensor) for weight in mine + theirs)
+    layers = [*first.values(), *second.values()]
+    update = any(isinstance(weight.stored, LowRankTensor) for layer in layers for weight in layer.values())
     if update and _shapes(first) & _shapes(second):
         return _by_name(first, second)
     return (list(first), "position") if first.keys() == second.keys() else _by_weights(first, second)

@@ -18,9 +18,7 @@ class Pairing:
 
     pairs: list[tuple[Address, Address]] = field(default_factory=list)
     layer_map: dict[str, Sequence[int | None]] = field(default_factory=dict)
-    layers_by: dict[str, str] = field(
-        default_factory=dict
-    )  # "position", "name", "weights" or "relative depth"
+    layers_by: dict[str, str] = field(default_factory=dict)  # position, name, weights or relative depth
 
 
 def pair_up(a: Weights, b: Weights, stacks: Sequence[tuple[str, str]] = ()) -> Pairing:

@@ -57,9 +57,8 @@ def local_pool(device: str, workers: int | None, memory: float | None) -> Iterat
             yield Pool(lambda task, device: executor.submit(task.run, device), slots, memory_budget(memory))
     finally:
         executor.shutdown(wait=False, cancel_futures=True)
-        if (
-            "glibc" in platform.libc_ver()
-        ):  # it keeps what the workers freed, where no other thread can use it
+        # glibc keeps what the workers freed, where no other thread can use it.
+        if "glibc" in platform.libc_ver():
             ctypes.CDLL(None).malloc_trim(0)
 
 

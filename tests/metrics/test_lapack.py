@@ -9,7 +9,7 @@ import terrain
 from support import assert_same_numbers, bert_weights, save_bert
 from terrain.algebra import backend, lapack
 
-pytestmark = pytest.mark.skipif(not lapack.library(), reason="NumPy was built on another LAPACK")
+pytestmark = pytest.mark.skipif(not lapack.openblas(), reason="NumPy was built on another LAPACK")
 seeds, sides = st.integers(0, 2**16), st.integers(1, 150)
 LAYOUTS = [np.ascontiguousarray, np.asfortranarray, lambda w: np.repeat(w, 2, axis=1)[::-1, ::2]]
 
@@ -82,7 +82,7 @@ def test_plain_numpy_gives_the_same_tables(monkeypatch):
         return terrain.profile(a, device="cpu", out=None), terrain.compare(a, b, device="cpu", out=None)
 
     direct = tables()
-    monkeypatch.setattr(lapack, "library", lambda: None)
+    monkeypatch.setattr(lapack, "openblas", lambda: None)
     backend.backend.cache_clear()
     try:
         assert type(backend.backend("cpu")) is backend.Backend
