@@ -22,6 +22,9 @@ from .algebra.procrustes import aligned_cosine as aligned_cosine
 from .algebra.procrustes import procrustes_rotation as procrustes_rotation
 from .algebra.spectra import effective_rank as effective_rank
 from .algebra.spectra import singular_values as singular_values
+from .aliases import Config as Config
+from .aliases import Json as Json
+from .aliases import JsonValue as JsonValue
 from .api.checking import check as check
 from .api.comparing import compare as compare
 from .api.comparing import compare_all as compare_all
