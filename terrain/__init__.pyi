@@ -80,6 +80,7 @@ from .probing.samples import reader as reader
 from .results.history import History as History
 from .results.history import at_step as at_step
 from .results.history import history as history
+from .results.pages import page_of as page_of
 from .results.readings import Conclusions as Conclusions
 from .results.readings import Finding as Finding
 from .results.readings import reading as reading

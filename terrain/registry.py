@@ -15,6 +15,7 @@ from terrain.errors import TerrainError, first_line, unknown
 from terrain.files import digest
 
 T = TypeVar("T")
+Kind = TypeVar("Kind", covariant=True)
 OWN_PACKAGE = "model-terrain"
 _IMPORT = re.compile(
     r"^\s*(?:from|import) (?!terrain |collections|typing|numpy)([^(\n]*(?:\([^)]*)?)", re.MULTILINE
@@ -22,9 +23,11 @@ _IMPORT = re.compile(
 
 
 @dataclass(frozen=True)
-class Plugin(Generic[T]):
+class Plugin(Generic[Kind]):
+    """One plugin, under the name of its entry point, with the package and release that it came from."""
+
     name: str
-    value: T
+    value: Kind
     package: str
     release: str
 
@@ -75,7 +78,7 @@ class Group(Generic[T]):
     def __getitem__(self, name: str) -> Plugin[T]:
         if name in self.working:
             return self.working[name]
-        for fault in (fault for fault in self.faults if fault.name == name):
+        if fault := next((fault for fault in self.faults if fault.name == name), None):
             raise TerrainError(f"the {self.noun} {name!r} is broken: {fault.cause}")
         raise unknown(self.noun, name, self.working)
 
@@ -111,7 +114,7 @@ def _load(point: EntryPoint, kind: type[T], rivals: list[str]) -> Plugin[T]:
         raise TerrainError(f"{point.value} of {package} does not load ({_cause(error)})") from error
     if not isinstance(value, kind):
         decorator = "file_format" if kind.__name__ == "Format" else kind.__name__.lower()
-        advice = "" if kind.__name__ == "Command" else f"; decorate it with @terrain.{decorator}"
+        advice = "" if kind.__name__ in ("Command", "Page") else f"; decorate it with @terrain.{decorator}"
         raise TerrainError(f"{point.value} of {package} is not of type {kind.__name__}{advice}")
     return Plugin(point.name, value, package, release)
 

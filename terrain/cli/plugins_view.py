@@ -1,28 +1,29 @@
 """What `terrain list` shows."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import click
 
+from terrain.aliases import Json
 from terrain.checkpoint.plugins import Decoder
 from terrain.cli.screen import console, table, text
 from terrain.measure import Metric
 from terrain.model.adapter import Adapter, presets
 from terrain.probing.samples import Reader
 from terrain.registry import Fault, Group, Plugin, plugins
+from terrain.results.pages import pages
 from terrain.results.readings import Reading
 from terrain.sources.formats import Format
 
 
-def plugins_data() -> dict[str, list[dict[str, Any]]]:
-    def entry(plugin: Plugin[Any], **facts: str) -> dict[str, Any]:
+def plugins_data() -> dict[str, list[Json]]:
+    def entry(plugin: Plugin[object], **facts: str) -> Json:
         return {"name": plugin.name, **facts, "package": f"{plugin.package} {plugin.release}"}
 
     adapters, metrics, commands = plugins(Adapter), plugins(Metric), plugins(click.Command)
     formats, decoders, readings = plugins(Format), plugins(Decoder), plugins(Reading)
     readers = plugins(Reader)
-    groups: list[Group[Any]] = [formats, decoders, readers, adapters, metrics, readings, commands]
+    groups = (formats, decoders, readers, adapters, metrics, readings, pages(), commands)
     faults = [(group.noun, fault) for group in groups for fault in group.faults]
     faults += _shadowed(adapters, commands, core := _core_commands())
     return {
@@ -49,6 +50,7 @@ def plugins_data() -> dict[str, list[dict[str, Any]]]:
             for p in metrics.working.values()
         ],
         "readings": [entry(p) for p in readings.working.values()],
+        "pages": [entry(p) for p in pages().working.values()],
         "commands": [entry(p) for p in commands.working.values() if p.name not in core],
         "broken": [
             {"name": f.name, "kind": kind, "package": f.package, "cause": f.cause} for kind, f in faults
@@ -76,7 +78,7 @@ def _shadowed(
                 yield "preset", Fault(name, adapter.package, cause)
 
 
-def print_plugins(data: dict[str, list[dict[str, Any]]]) -> None:
+def print_plugins(data: dict[str, list[Json]]) -> None:
     screen = console()
     for title, entries in data.items():
         if entries:

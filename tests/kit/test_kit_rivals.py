@@ -1,7 +1,7 @@
 """Drafts, broken plugins, and plugins that claim one name or one model."""
 
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import distribution, entry_points
 from pathlib import Path
 
 import pytest
@@ -88,7 +88,7 @@ def test_a_draft_that_builds_on_an_installed_adapter_is_checked_alone(command, m
     assert {outcome["plugin"] for outcome in checked.json} == {"plugin"}
 
 
-@pytest.mark.parametrize("group", ["adapters", "metrics", "readings", "commands"])
+@pytest.mark.parametrize("group", ["adapters", "metrics", "readings", "pages", "commands"])
 @pytest.mark.parametrize(
     ("code", "cause"),
     [("import not_there", "not_there"), ("raise SystemExit(1)", "SystemExit"), ("plugin = 1", "not of type")],
@@ -98,6 +98,21 @@ def test_a_broken_plugin_is_named_and_blocks_nothing(command, install, model, gr
     assert cause in broken(command)[group[:-1], "faulty", "bad"]
     assert "faulty" in command("list").out and "profile" in command("--help").out
     assert command("profile", model, "--only", "embedding").status == 0
+
+
+def test_list_shows_every_plugin_that_a_package_declares(command):
+    listed = command("list", "--json").json
+    shown = {(f"terrain.{group}", entry["name"]) for group, entries in listed.items() for entry in entries}
+    declared = {(p.group, p.name) for p in distribution(registry.OWN_PACKAGE).entry_points}
+    assert declared - shown == {("console_scripts", "terrain")}
+
+
+def test_a_package_adds_a_page_and_cannot_take_over_a_built_in_one(command, install):
+    for package, kind in (("own", "race"), ("rival", "profile")):
+        install(package, "pages", kind, "def plugin(result):\n    yield 'The hare lost.'")
+    assert list(terrain.page_of("race")(None)) == ["The hare lost."] and terrain.page_of("walk") is None
+    assert terrain.page_of("profile").__module__ == "terrain_plugins.report.kinds.profile"
+    assert "keeps this name" in broken(command)["page", "profile", "rival"]
 
 
 def test_asking_for_a_broken_plugin_gives_its_cause(command, install, model):

@@ -3,28 +3,22 @@
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import terrain
 from terrain_plugins import report
-from terrain_plugins.report import Branch, Figure, Heat, Lines, Mark, Series, Table, Tree, View, sections
+from terrain_plugins.report import Branch, Figure, Heat, Lines, Mark, Series, Table, Tree, View
 
 
 @pytest.fixture
 def install(monkeypatch):
     """Stores a result of the kind `race`, and registers a page for it."""
-    installed = sections.entry_points
+    installed = terrain.page_of
 
     def register(page):
-        def entry_points(group, name):
-            return (
-                [SimpleNamespace(load=lambda: page)] if name == "race" else installed(group=group, name=name)
-            )
-
-        monkeypatch.setattr(sections, "entry_points", entry_points)
+        monkeypatch.setattr(terrain, "page_of", lambda kind: page if kind == "race" else installed(kind))
 
     terrain.write_results([{"value": 2.5}], "race.parquet", {"command": "race", "title": "The race"})
     return register

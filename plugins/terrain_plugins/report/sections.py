@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from typing import TypedDict, cast
 
 import terrain
@@ -75,9 +74,13 @@ class Section:
     trouble: str | None = None
 
     def add(self, part: Part) -> None:
+        """The first sentence is the answer, unless there is one. An empty table or figure is left out."""
         if isinstance(part, str):
-            (self.remarks if self.answers else self.answers).append(part)
-        elif part.rows if isinstance(part, Table) else part.shown:
+            sentences = self.remarks if self.answers else self.answers
+            sentences.append(part)
+            return
+        content = part.rows if isinstance(part, Table) else part.shown
+        if content:
             self.parts.append(part)
 
     @property
@@ -90,10 +93,10 @@ def section(label: str, result: Result) -> Section:
     made, kind = Section(label), result.metadata["command"]
     try:
         _open_with_the_answer(made, result)
-        pages = entry_points(group="terrain.pages", name=kind)
-        if not pages:
+        page = terrain.page_of(kind)
+        if page is None:
             made.trouble = f"No plugin draws results of `{kind}`. The CSV report has their rows."
-        for part in next(iter(pages)).load()(result) if pages else ():
+        for part in cast(Iterable[Part], page(result)) if page else ():
             if isinstance(part, Figure) and kind not in CHECKED_KINDS:
                 drawn_views(part, label)  # a plugin's faulty panel fails here, and not with the whole page
             made.add(part)
