@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from terrain import limits
+from terrain.aliases import Json
 from terrain.errors import TerrainError, first_line
 
 
@@ -37,12 +37,12 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     """The object in a config or index file."""
     return parse_json(str(path), path.stat().st_size, path.read_bytes)
 
 
-def parse_json(label: str, size: int, read: Callable[[], bytes]) -> dict[str, Any]:
+def parse_json(label: str, size: int, read: Callable[[], bytes]) -> Json:
     """As `read_json`, for bytes from anywhere. They are not read if `size` is past the limit."""
     limits.check(f"the size of {label}", size, limits.JSON_BYTES)
     try:

@@ -4,9 +4,13 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+
+from terrain.aliases import Json
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
     from terrain.model.sites import Address
 
 SPREADS = 4
@@ -118,7 +122,7 @@ class Value:
     chance: float | None = None
     chance_sd: float | None = None
     note: str | None = None
-    values: Any = None
+    values: "ArrayLike | None" = None
     head: int | None = None
     role: str = "q"
     at: "Address | None" = None
@@ -150,7 +154,7 @@ class Metric:
         return SCOPES[self.on]
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         """The function's keyword-only parameters, with their defaults."""
         parameters = inspect.signature(self.function).parameters.values()
         return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}

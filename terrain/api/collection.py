@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
+from terrain.aliases import Json
 from terrain.api.options import Options
 from terrain.errors import TerrainError
 from terrain.files import digest, without_home
@@ -38,7 +38,7 @@ class Collection:
     _found: dict[str, Fingerprint] = field(default_factory=dict)  # by origin
     _tasks: dict[str, FingerprintTask] = field(default_factory=dict)
 
-    def add(self, given: Any) -> list[str]:
+    def add(self, given: object) -> list[str]:
         """The origins of a model, of the models in a folder, or of the stored ones that were once there."""
         if not isinstance(given, str | os.PathLike):
             return [self._add(given)]
@@ -87,10 +87,10 @@ class Collection:
                     str(error).replace(f"{folder.absolute()}{os.sep}", "")
                 )
 
-    def _add(self, given: Any) -> str:
+    def _add(self, given: object) -> str:
         """A stored fingerprint is found without describing the model, which would take longer than the rest."""
         run = self.run
-        where: dict[str, Any] = {"revision": run.revision, "subfolder": run.subfolder, "download": "stream"}
+        where: Json = {"revision": run.revision, "subfolder": run.subfolder, "download": "stream"}
         named, *updates = split_updates(given)
         if isinstance(named, str | os.PathLike) and not updates:
             name, component = split_component(named, run.component)
@@ -118,7 +118,7 @@ class Collection:
 
     def _store(self, model: Model, key: str, path: Path | None, taken: Fingerprint) -> None:
         # Less the lists of tensors, which in a zoo would outweigh all the rest.
-        facts: dict[str, Any] = model.record() | {"tied": {}, "skipped": {}, "head_sizes": {}, "places": []}
+        facts: Json = model.record() | {"tied": {}, "skipped": {}, "head_sizes": {}, "places": []}
         if source := model.source:
             first = source.files[0]
             facts["places"] = [

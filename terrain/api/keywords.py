@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Union, get
 
 import numpy as np
 
+from terrain.aliases import Config, Json
 from terrain.errors import TerrainError, unknown
 from terrain.measure import Metric
 from terrain.model.layer_choice import Layers
@@ -40,7 +41,7 @@ class Keywords(ReadingKeywords, total=False):
     only: Names
     layers: Layers
     view: Literal["stored", "folded"]
-    settings: Mapping[str, Any]
+    settings: Config
     seed: int
     precision: Literal["auto", "float64"]
     stream: bool
@@ -54,7 +55,7 @@ class Keywords(ReadingKeywords, total=False):
 
 def check_keywords(
     verb: Callable[..., object], given: Mapping[str, object], types: Mapping[str, Any]
-) -> dict[str, Any]:
+) -> Json:
     """Refuse a name that the verb lacks, and a value of another type than its annotation's.
 
     Returns the arguments as plain values, which can be read twice and written to a result's metadata.

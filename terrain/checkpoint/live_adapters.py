@@ -1,9 +1,11 @@
 """What the state dict of a model with PEFT's layers does not say: which adapters count, and their scales."""
 
-from typing import Any
+import torch
+
+from terrain.aliases import Json
 
 
-def live_adapters(model: Any) -> dict[str, Any] | None:
+def live_adapters(model: torch.nn.Module) -> Json | None:
     """The config of each active adapter, and the state of each adapted layer. None if there are no such layers.
 
     An adapter that is switched off, or is already merged into the weights, has no scale.

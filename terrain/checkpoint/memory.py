@@ -2,12 +2,11 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from terrain.aliases import Json
 from terrain.checkpoint.live_adapters import live_adapters
 from terrain.checkpoint.nesting import unnest
 from terrain.checkpoint.tensors import ROUNDOFF, Checkpoint, Floats, Tensor
@@ -29,7 +28,7 @@ class MemoryTensor(Tensor):
         dtype = torch.float64 if self.dtype == "float64" else torch.float32
         return part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def read_stored(self, rows: slice = slice(None)) -> NDArray[Any]:
+    def read_stored(self, rows: slice = slice(None)) -> np.ndarray:
         if self.values.is_floating_point():
             return self.read(rows)
         part = self.values[rows] if self.shape else self.values
@@ -103,10 +102,10 @@ def _from_array(array: object) -> torch.Tensor | None:
     return torch.from_numpy(np.array(values, too_wide.get(values.dtype.type, name)))  # in native byte order
 
 
-def _config(model: torch.nn.Module) -> dict[str, Any]:
+def _config(model: torch.nn.Module) -> Json:
     """That of the outermost module which has one, as its library would save it."""
     holder = next((module for module in model.modules() if hasattr(module, "config")), None)
-    config: Any = getattr(holder, "config", None)
+    config: object = getattr(holder, "config", None)
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
         return {}

@@ -1,13 +1,13 @@
 """What `terrain inspect` shows."""
 
 from collections import Counter, defaultdict
-from typing import Any
 
+from terrain.aliases import Json
 from terrain.cli.screen import console, model_line, table, text
 from terrain.model.loading import Model
 
 
-def layout_data(model: Model) -> dict[str, Any]:
+def layout_data(model: Model) -> Json:
     weights = [
         {
             **address._asdict(),
@@ -61,7 +61,7 @@ def print_layout(model: Model, everything: bool) -> None:
             screen.print(text(f"skipped: {key}{f' and {others - 1} more' if others > 1 else ''}: {reason}"))
 
 
-def _describe(group: list[dict[str, Any]]) -> list[str]:
+def _describe(group: list[Json]) -> list[str]:
     layers = sorted({weight["layer"] for weight in group} - {None})
     shapes = list(dict.fromkeys("×".join(map(str, weight["shape"])) for weight in group))
     heads = dict.fromkeys(map(_heads, group)) if group[0]["kind"].endswith("attention") else {}
@@ -73,7 +73,7 @@ def _describe(group: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def _heads(weight: dict[str, Any]) -> str:
+def _heads(weight: Json) -> str:
     if not weight["heads"]:
         return "unknown"
     count = weight["kv_heads"] if weight["role"] in "kv" else weight["heads"]

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from terrain.aliases import Json
 from terrain.measure import Metric
 from terrain.model.sites import Address
 from terrain.probing.activations import NO_TOKEN, Activations, LayerPairs, Tap
@@ -51,7 +51,7 @@ class ActivationCase:
                 raise ValueError("it changes the batch in place, which the model and other metrics use too")
         return running
 
-    def rows(self, metric: Metric, device: str = "cpu") -> list[dict[str, Any]]:
+    def rows(self, metric: Metric, device: str = "cpu") -> list[Json]:
         """As a run would store them."""
         if metric.on == "layer_pairs":
             assert self.before is not None

@@ -108,7 +108,7 @@ def attempt_adapter(plugin: Plugin[Adapter], checkpoint: Checkpoint) -> tuple[At
     return max(attempts, key=lambda attempt: attempt.merit, default=Attempt([])), layout
 
 
-def located(error: BaseException, function: Any) -> str:
+def located(error: BaseException, function: object) -> str:
     """An exception, with the last line of the plugin's own file that it came through."""
     file = getattr(getattr(function, "__code__", None), "co_filename", None)
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
-from terrain.kit.tracing import Attended, Projection, Trace, Values
+from terrain.kit.tracing import Attended, Projection, Trace
 from terrain.model.sites import Site
 
 _NOUNS = {"q": "queries", "k": "keys", "v": "values"}
@@ -60,7 +60,7 @@ def orientation(sites: Sequence[Site], trace: Trace) -> Verdict:
     return passed(f"{count} other matrices have the module's neurons as their rows")
 
 
-def _lies_in_a_row(values: Values, matrix: Values) -> bool:
+def _lies_in_a_row(values: np.ndarray, matrix: np.ndarray) -> bool:
     rows, _ = np.nonzero(matrix == values[0])
     return any(np.isin(values, matrix[row]).all() for row in rows)
 
@@ -94,7 +94,7 @@ def block(site: Site, trace: Trace) -> Verdict:
     return first if first.status == "passed" else _at_step(site, views, trace, attempts[-1])
 
 
-def _at_step(site: Site, views: dict[str, Values], trace: Trace, step: int) -> Verdict:
+def _at_step(site: Site, views: dict[str, np.ndarray], trace: Trace, step: int) -> Verdict:
     real = trace.attentions[step]
     size = real.q.shape[-1]
     if site.head_size != size:
@@ -127,7 +127,7 @@ def _at_step(site: Site, views: dict[str, Values], trace: Trace, step: int) -> V
     return failed(f"o ({site.weights['o'].key}) does not give the module's output; it applies {names}")
 
 
-def _diagnose(site: Site, module: "_Module", views: dict[str, Values], role: str) -> Verdict:
+def _diagnose(site: Site, module: "_Module", views: dict[str, np.ndarray], role: str) -> Verdict:
     subject = f"{role} ({site.weights[role].key})"
     if module.source(views[role].T, role) is not None:
         return failed(f"{subject} {_TRANSPOSE}")
@@ -161,9 +161,11 @@ class _Module:
     heads: int
     before: list[Projection]
     after: list[Projection]
-    order: Values | None = None  # of the features in each head of the queries, which the keys have to share
+    order: np.ndarray | None = (
+        None  # of the features in each head of the queries, which the keys have to share
+    )
 
-    def _windows(self, values: Values, tokens: int) -> Iterator[Values]:
+    def _windows(self, values: np.ndarray, tokens: int) -> Iterator[np.ndarray]:
         """As `[tokens, heads, head size]`. Joint attention has a second sequence ahead or behind."""
         if len(values) % self.heads == 0:
             whole = values.reshape(-1, self.heads, *values.shape[1:]).transpose(0, 2, 1, 3)
@@ -172,7 +174,7 @@ class _Module:
                 for part in (whole[:, :length], whole[:, -length:]):
                     yield part.reshape(tokens, self.heads, -1)
 
-    def source(self, view: Values, role: str) -> Values | None:
+    def source(self, view: np.ndarray, role: str) -> np.ndarray | None:
         """The input from which this weight makes the module's queries, keys or values, if there is one."""
         real = getattr(self.real, role)
         count, rest = divmod(len(view), real.shape[-1])
@@ -196,7 +198,7 @@ class _Module:
                     return projection.name, int(rows[0])
         return None
 
-    def outputs(self) -> Iterator[tuple[str, Values]]:
+    def outputs(self) -> Iterator[tuple[str, np.ndarray]]:
         """The matrices that the module applies to the heads' results, which may be part of a wider input."""
         for projection in self.after:
             for results in self._windows(self.real.out, len(projection.given)):
@@ -207,14 +209,14 @@ class _Module:
                         yield projection.name, projection.weight[:, columns]
 
 
-def _order(ours: Values, theirs: Values) -> Values | None:
+def _order(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:
     """Some rotary embeddings reorder a head's features. Done to queries and keys alike, that changes no score."""
     a, b = (x[:, 0] / (np.linalg.norm(x[:, 0].astype(float), axis=0) + 1e-300) for x in (ours, theirs))
     order = np.argmax(a.T @ b, axis=0)
     return order if len(set(order)) == len(order) else None
 
 
-def _alike(a: Values, b: Values) -> Values:
+def _alike(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """For each feature, whether it is the same over all tokens, up to the scale that a module may apply."""
     a, b = (x / (np.linalg.norm(x.astype(float), axis=0) + 1e-300) for x in (a, b))
     return np.linalg.norm(a - b, axis=0) < _TOLERANCE

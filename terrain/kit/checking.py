@@ -22,7 +22,7 @@ Found = Plugin[Any] | Outcome  # a plugin, or the reason why it does not load
 _KINDS = (Format, Decoder, Adapter, Metric)
 
 
-def check(plugin: Target, *models: Any) -> Report:
+def check(plugin: Target, *models: object) -> Report:
     """Check a plugin: the object, its installed name, its package's name, or a `.py` file.
 
     An adapter is tried on each of `models`: a preset, Hub id, path, config, module, state dict or `headers`.
@@ -64,7 +64,7 @@ def _normal(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def outcomes(plugins: Sequence[Found], models: Sequence[Any]) -> Iterator[Outcome]:
+def outcomes(plugins: Sequence[Found], models: Sequence[object]) -> Iterator[Outcome]:
     # A file in a format that is not installed yet cannot be opened, so it is opened only for adapters.
     adapters = any(isinstance(plugin, Plugin) and isinstance(plugin.value, Adapter) for plugin in plugins)
     samples = [sample_model(model) for model in models] if adapters else []

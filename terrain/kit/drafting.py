@@ -7,8 +7,8 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
+from terrain.aliases import Config
 from terrain.checkpoint.tensors import Checkpoint
 from terrain.errors import TerrainError
 from terrain.kit.shrinking import DEPTH, HEADS, KV_HEADS, WIDTH
@@ -115,7 +115,7 @@ def _left_over(shapes: Shapes) -> Iterator[str]:
         yield f"# CONFIRM: {len(shapes) - 6} more have none; `terrain plugin check` lists them."
 
 
-def _stack_name(path: str, config: Mapping[str, Any], taken: list[str]) -> str:
+def _stack_name(path: str, config: Config, taken: list[str]) -> str:
     words = (("vision", "vis|image"), ("text", "text_model"), ("decoder", "decoder"), ("encoder", "encoder"))
     guess = "vision" if "patch_size" in config else "encoder"
     if re.search("CausalLM|LMHead", str(config.get("architectures"))):
@@ -124,14 +124,10 @@ def _stack_name(path: str, config: Mapping[str, Any], taken: list[str]) -> str:
     return path if name in taken else name
 
 
-def _config_keys(
-    config: Mapping[str, Any], stack: str, depth: int, width: int | None
-) -> tuple[str, list[str]]:
+def _config_keys(config: Config, stack: str, depth: int, width: int | None) -> tuple[str, list[str]]:
     """The section and the keys whose values fit the tensors. The usual keys need no mention."""
 
-    def key(
-        section: Mapping[str, Any], pattern: re.Pattern[str], usual: str, value: int | None
-    ) -> str | None:
+    def key(section: Config, pattern: re.Pattern[str], usual: str, value: int | None) -> str | None:
         names = (name for name, n in section.items() if type(n) is int and value in (None, n))
         fitting = [name for name in names if pattern.fullmatch(name) and not KV_HEADS.fullmatch(name)]
         return min(fitting, key=lambda name: (stack not in name, name != usual, len(name)), default=None)
@@ -153,7 +149,7 @@ def _config_keys(
     return f".section({literal(name)})" if name else "", arguments
 
 
-def _sections(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _sections(config: Config, path: str = "") -> Iterator[tuple[str, Config]]:
     yield path, config
     for name, value in config.items():
         if isinstance(value, Mapping) and path.count(".") < 2:

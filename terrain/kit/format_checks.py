@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -56,7 +55,7 @@ class _Damaged(File):
         return values
 
 
-def check_format(plugin: Plugin[Format], model: Any) -> Checks:
+def check_format(plugin: Plugin[Format], model: object) -> Checks:
     """`model` is the path of one of the format's files."""
     found = plugin.value
     if not isinstance(model, str | Path) or not Path(model).is_file():
@@ -79,7 +78,7 @@ def check_format(plugin: Plugin[Format], model: Any) -> Checks:
     yield "damage", _damage(found, files)
 
 
-def check_decoder(plugin: Plugin[Decoder], model: Any) -> Checks:
+def check_decoder(plugin: Plugin[Decoder], model: object) -> Checks:
     """`model` names a checkpoint that has tensors of the decoder's kind."""
     if not isinstance(model, str | Path):
         yield from _stopped(DECODER_CHECKS, not_checked("give a checkpoint in its layout with --model"))
@@ -165,15 +164,17 @@ def _rows(tensors: Mapping[str, Tensor]) -> Verdict:
 
 
 def _travels(
-    plugin: Plugin[Any], tensors: Mapping[str, Tensor], again: Mapping[str, Tensor], folder: Path
+    plugin: Plugin[Format] | Plugin[Decoder],
+    tensors: Mapping[str, Tensor],
+    again: Mapping[str, Tensor],
+    folder: Path,
 ) -> Verdict:
     def fault(key: str, tensor: Tensor) -> str | None:
         text = repr(tensor)
         if text != repr(again[key]) or re.search(" at 0x", text) or str(folder.absolute()) in text:
             return "its repr holds a path or an address, so stored results would not be reused"
-        is_script = plugin.package == "draft" and type(tensor).__module__.startswith(
-            "<"
-        )  # it has no module yet
+        # The classes of a draft that was run as a script are in no module, and so cannot be pickled.
+        is_script = plugin.package == "draft" and type(tensor).__module__.startswith("<")
         copy = tensor if is_script else pickle.loads(pickle.dumps(tensor))
         same = np.array_equal(copy.read(slice(0, 2)), tensor.read(slice(0, 2)), equal_nan=True)
         return None if same else "a pickled copy reads other values"

@@ -2,9 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
+
+from terrain.aliases import JsonValue
+
+Setting = Callable[..., JsonValue]  # gives the first of some keys that the config has
+Makers = dict[str, Callable[[], object]]  # by the name of the argument that each makes
 
 TOKENS = 12
 _TEXT_WIDTHS = (
@@ -14,22 +18,22 @@ _TEXT_WIDTHS = (
 _SECTIONS = "text_config", "vision_config", "backbone_config", "encoder_config", "encoder"
 
 
-def inputs(module: Any) -> dict[str, Any]:
+def inputs(module: torch.nn.Module) -> dict[str, object]:
     """A batch of one. Of the optional inputs, only those are given that make more of the attention run."""
     parameters = inspect.signature(module.forward).parameters
     config = module.config
 
-    def setting(*keys: str, default: Any = None) -> Any:
+    def setting(*keys: str, default: JsonValue = None) -> JsonValue:
         sections = [config, *(getattr(config, name, None) for name in _SECTIONS)]
         values = (getattr(section, key, None) for section in sections for key in keys)
         return next(filter(None, values), default)
 
-    if hasattr(module, "main_input_name"):
+    if main_input := getattr(module, "main_input_name", None):
         makers = _for_transformers(setting)
-        wanted = {module.main_input_name, "decoder_input_ids", "bbox"}
+        wanted = {main_input, "decoder_input_ids", "bbox"}
         if setting("add_cross_attention") or "query_embeds" in parameters:
             wanted.add("encoder_hidden_states")
-        if module.main_input_name not in parameters:
+        if main_input not in parameters:
             wanted |= {"pixel_values", "input_features", "input_values"}
         if "grid_thw" in parameters:
             wanted = {"hidden_states", "grid_thw"}
@@ -44,22 +48,22 @@ def inputs(module: Any) -> dict[str, Any]:
     return {name: makers[name]() for name in parameters if name in wanted and name in makers}
 
 
-def _for_transformers(setting: Callable[..., Any]) -> dict[str, Callable[[], Any]]:
-    def words(count: int) -> Any:
+def _for_transformers(setting: Setting) -> Makers:
+    def words(count: int) -> torch.Tensor:
         return 3 + torch.randperm(min(setting("vocab_size", default=32), 100) - 3)[None, :count]
 
-    def picture() -> Any:
+    def picture() -> torch.Tensor:
         size = setting("image_size", default=64)
         frames = [setting("num_frames")] if setting("num_frames") else []
         sides = [size] * 2 if type(size) is int else size
         return torch.randn(1, *frames, setting("num_channels", default=3), *sides)
 
-    def spectrogram() -> Any:
+    def spectrogram() -> torch.Tensor:
         if positions := setting("max_source_positions"):
             return torch.randn(1, setting("num_mel_bins"), 2 * positions)
         return torch.randn(1, 96, setting("num_mel_bins", "feature_projection_input_dim", "input_dim"))
 
-    def patches() -> Any:
+    def patches() -> torch.Tensor:
         values = setting("in_channels", default=3) * setting("temporal_patch_size", default=1)
         return torch.randn(16, values * setting("patch_size") ** 2)
 
@@ -79,18 +83,18 @@ def _for_transformers(setting: Callable[..., Any]) -> dict[str, Callable[[], Any
     }
 
 
-def _for_diffusers(setting: Callable[..., Any], packed: bool, video: bool) -> dict[str, Callable[[], Any]]:
+def _for_diffusers(setting: Setting, packed: bool, video: bool) -> Makers:
     """`packed` says that the model takes an image as a sequence of patches."""
     channels = setting("in_channels", default=4)
     side = 2 ** (1 + len(setting("block_out_channels", default=[0, 0])))
     text = setting(*_TEXT_WIDTHS)
     axes = len(setting("axes_dims_rope", default=[0, 0, 0]))
 
-    def image() -> Any:
+    def image() -> torch.Tensor:
         frames = [1] if video else []
         return torch.randn(1, 16, channels) if packed else torch.randn(1, channels, *frames, side, side)
 
-    def conditions() -> Any:
+    def conditions() -> dict[str, torch.Tensor] | None:
         if not (step := setting("addition_time_embed_dim")):
             return None
         rest = setting("projection_class_embeddings_input_dim") - step

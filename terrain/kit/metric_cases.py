@@ -3,18 +3,17 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from terrain.algebra.backend import backend
 from terrain.algebra.network import Network
+from terrain.aliases import Json
 from terrain.checkpoint.tensors import Floats
 from terrain.kit.metric_sites import Made, changed, made_of, model_shapes
 from terrain.measure import SCOPES, Metric, Symmetry
 from terrain.run.rows import as_row, metric_values
 
-Row = dict[str, Any]
 _SCALE = 0.1
 
 
@@ -33,7 +32,7 @@ class Case:
     wired: bool = True
     change: Symmetry | None = None
 
-    def rows(self, metric: Metric, device: str = "cpu") -> list[Row]:
+    def rows(self, metric: Metric, device: str = "cpu") -> list[Json]:
         """As a run would store them."""
         models: Made = made_of(metric.on, self.arrays, self.role, self.heads, self.wired)
         if self.change:
@@ -41,7 +40,7 @@ class Case:
         on = backend(device)
         networks = [Network(sites, sites, on, self.seed, {"hidden_act": "gelu"}) for sites in models]
         matrices = [model[at] for model in networks for site in model.sites for at, _ in site.items()]
-        arguments: list[Any] = list(matrices)
+        arguments: list[object] = list(matrices)
         if metric.on == "model":
             arguments = [*networks]
         elif metric.on == "attention":

@@ -8,10 +8,11 @@ from types import ModuleType
 
 import numpy as np
 
+from terrain.aliases import Json
 from terrain.kit import activation_cases, metric_cases
 from terrain.kit.activation_cases import ActivationCase
 from terrain.kit.adapter_attempts import located
-from terrain.kit.metric_cases import Case, Row
+from terrain.kit.metric_cases import Case
 from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
 from terrain.measure import SPREADS, SYMMETRIES, Metric, Statistic
 
@@ -27,7 +28,7 @@ def _cases(metric: Metric) -> ModuleType:
     return activation_cases if metric.scope.command == "probe" else metric_cases
 
 
-def _rows(metric: Metric, case: Case | ActivationCase, advice: str = "", device: str = "cpu") -> list[Row]:
+def _rows(metric: Metric, case: Case | ActivationCase, advice: str = "", device: str = "cpu") -> list[Json]:
     try:
         return case.rows(metric, device)
     except Exception as error:
@@ -118,7 +119,7 @@ def invariance(metric: Metric) -> Verdict:
     return passed("; ".join(f"{symmetry}: {some(names, 3)}" for symmetry, names in declared.items() if names))
 
 
-def _measurements(rows: list[Row], statistics: list[str]) -> list[Row]:
+def _measurements(rows: list[Json], statistics: list[str]) -> list[Json]:
     """Beside a value, `values` holds details, such as the numbers of the neurons that it counts."""
     kept = []
     for row in rows:
@@ -162,7 +163,7 @@ def _against_chance(statistic: Statistic, *columns: np.ndarray) -> str | None:
     return None
 
 
-def _difference(first: list[Row], second: list[Row], tolerance: float) -> str | None:
+def _difference(first: list[Json], second: list[Json], tolerance: float) -> str | None:
     if [row["statistic"] for row in first] != [row["statistic"] for row in second]:
         return "which statistics they yield"
     for a, b in zip(first, second, strict=True):

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from terrain.checkpoint.opening import open_memory
 from terrain.checkpoint.tensors import Floats
@@ -42,9 +40,9 @@ def made_of(scope: str, arrays: Sequence[Floats], role: str, heads: int | None, 
 def changed(sites: Sequence[Site], symmetry: Symmetry, seed: int) -> list[Site]:
     """The same model in other coordinates."""
     rng = np.random.default_rng(seed)
-    changes: dict[Space, NDArray[Any]] = {}
+    changes: dict[Space, np.ndarray] = {}
 
-    def change_of(size: int, head_size: int | None) -> NDArray[Any]:
+    def change_of(size: int, head_size: int | None) -> np.ndarray:
         if symmetry == "rotation":
             return np.linalg.qr(rng.standard_normal((size, size)))[0]
         run = head_size or size  # every head is reordered alike, so that shared keys still fit

@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Iterator
 from itertools import islice, product
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ _CROSS = re.compile(r"cross|attn2|encoder_attn|enc_?dec|_to_", re.IGNORECASE)
 _TIME = re.compile(r"t?emb\w*|time\w*|adaln_input|vec|conditioning")
 
 
-def part_inputs(module: Any, name: str, alone: bool) -> Iterator[dict[str, Any]]:
+def part_inputs(module: torch.nn.Module, name: str, alone: bool) -> Iterator[dict[str, object]]:
     """Sets of arguments to try, the likeliest first. `alone` says that the module is itself an attention.
 
     A layer is always offered a second sequence, and so decides for itself which attention reads it.
@@ -52,23 +51,23 @@ def part_inputs(module: Any, name: str, alone: bool) -> Iterator[dict[str, Any]]
         yield {key: values[index] for (key, values), index in zip(options.items(), choice, strict=True)}
 
 
-def _noise(*shape: int) -> Any:
+def _noise(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def _reads_two(attention: Any, name: str) -> bool:
+def _reads_two(attention: torch.nn.Module, name: str) -> bool:
     joint = getattr(attention, "add_k_proj", None) is not None
     flagged = getattr(attention, "is_cross_attention", False)
     return bool(joint or flagged or _CROSS.search(f"{name.rpartition('.')[2]} {type(attention).__name__}"))
 
 
-def _streams(width: int) -> list[Any]:
+def _streams(width: int) -> list[object]:
     """A batch of tokens, packed tokens, and a picture or a film with its channels last or first."""
     shapes = [(1, _TOKENS, width), (_TOKENS, width), (1, _SIDE, _SIDE, width), (1, width, _SIDE, _SIDE)]
     return [_noise(*shape) for shape in (*shapes, (1, width, 1, _SIDE, _SIDE))]
 
 
-def _rotations(module: Any) -> list[Any]:
+def _rotations(module: torch.nn.Module) -> list[object]:
     """The cosines and sines of angles that are all zero."""
     sizes = (getattr(part, "head_dim", None) for part in module.modules())
     size = next((size for size in sizes if type(size) is int), 2)
@@ -76,7 +75,7 @@ def _rotations(module: Any) -> list[Any]:
     return [(torch.ones(shape), torch.zeros(shape)) for shape in shapes]
 
 
-def _plain(name: str) -> list[Any]:
+def _plain(name: str) -> list[object]:
     if name == "cu_seqlens":
         return [torch.tensor([0, _TOKENS], dtype=torch.int32)]
     if name in ("height", "width"):

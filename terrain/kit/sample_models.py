@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from terrain.aliases import Config, Json
 from terrain.checkpoint.opening import open_memory, open_source
 from terrain.checkpoint.tensors import Checkpoint, Floats, Tensor
 from terrain.errors import TerrainError, first_line
@@ -34,7 +35,7 @@ class _Header(Tensor):
         return False
 
 
-def headers(shapes: Mapping[str, Sequence[int]], config: Mapping[str, Any] | None = None) -> Checkpoint:
+def headers(shapes: Mapping[str, Sequence[int]], config: Config | None = None) -> Checkpoint:
     """A model for `check` that is only names and shapes, so that a test needs no weights and no network."""
     return Checkpoint({key: _Header(tuple(s), "float32") for key, s in shapes.items()}, dict(config or {}))
 
@@ -44,12 +45,12 @@ class SampleModel:
     """A config, with the tensors of a real checkpoint and the caller's module if there are any."""
 
     name: str
-    config: dict[str, Any]
+    config: Json
     checkpoint: Checkpoint | None = None
     module: "Module | None" = None
 
 
-def sample_model(model: Any) -> SampleModel:
+def sample_model(model: object) -> SampleModel:
     """Of a name or path, a config or its file, a module, a state dict, or `headers`."""
     name = None
     if isinstance(model, str | os.PathLike):
@@ -62,8 +63,11 @@ def sample_model(model: Any) -> SampleModel:
         return SampleModel(kind, dict(model))
     checkpoint = model if isinstance(model, Checkpoint) else open_memory(model)
     name = name or model_type(checkpoint.config) or "the given tensors"
-    module = model if hasattr(model, "named_modules") else None
-    return SampleModel(name, checkpoint.config, checkpoint, module)
+    if isinstance(model, Checkpoint | Mapping):
+        return SampleModel(name, checkpoint.config, checkpoint)
+    from torch.nn import Module
+
+    return SampleModel(name, checkpoint.config, checkpoint, model if isinstance(model, Module) else None)
 
 
 def _from_json(path: Path) -> SampleModel:
@@ -120,7 +124,7 @@ def _copy(module: "Module") -> Replica:
     return Replica(open_memory(model), run(model))
 
 
-def _replicate(config: Mapping[str, Any], folder: Path) -> Replica:
+def _replicate(config: Config, folder: Path) -> Replica:
     if not model_type(config):
         raise TerrainError("there is no config with a model type, so no library can build the model")
     from terrain.kit.shrinking import shrink

@@ -2,15 +2,13 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import cycle
-from typing import Any
 
+from terrain.aliases import Config, Json
 from terrain.errors import TerrainError, first_line
 from terrain.model.building import build
-
-Config = dict[str, Any]
 
 DEPTH = re.compile(r"(\w+_)?(layers?|depth|num_blocks|n_blocks)(_(encoder|decoder))?")
 HEADS = re.compile(r"(\w+_)?n?heads?(_\w*(encoder|decoder))?")
@@ -38,7 +36,7 @@ _LAYER_NUMBERS = re.compile(r"\w*(indices|indexes|layers|layer_ids|layer_idx|lay
 _SMALL, MOST_PARAMETERS = 3_000_000, 150_000_000
 
 
-def shrink(config: Mapping[str, Any]) -> Config:
+def shrink(config: Config) -> Json:
     """Fewer layers, words and neurons; and only if that is not enough, fewer heads of the same size."""
     small = _shorten(_with_defaults(config))
     if (size := _parameters(small)) > _SMALL:
@@ -50,14 +48,15 @@ def shrink(config: Mapping[str, Any]) -> Config:
     return small
 
 
-def _parameters(config: Config) -> int:
+def _parameters(config: Json) -> int:
     return sum(parameter.numel() for parameter in build(config, device="meta").parameters())
 
 
-def _with_defaults(config: Mapping[str, Any]) -> Config:
+def _with_defaults(config: Config) -> Json:
     if "_class_name" in config:
-        full = build(config, device="meta").config
-        return {key: full[key] for key in full if key[0] != "_"} | {"_class_name": config["_class_name"]}
+        full = dict(build(config, device="meta").config)
+        public = {key: value for key, value in full.items() if not key.startswith("_")}
+        return public | {"_class_name": config["_class_name"]}
     import transformers
 
     name = config.get("model_type")
@@ -71,11 +70,11 @@ def _with_defaults(config: Mapping[str, Any]) -> Config:
         raise TerrainError(f"transformers refuses this config ({first_line(error)})") from error
 
 
-def _numbers(config: Config, pattern: re.Pattern[str]) -> dict[str, int]:
+def _numbers(config: Json, pattern: re.Pattern[str]) -> dict[str, int]:
     return {key: value for key, value in config.items() if type(value) is int and pattern.fullmatch(str(key))}
 
 
-def _shorten(config: Config) -> Config:
+def _shorten(config: Json) -> Json:
     if config.get("model_type") == "timm_backbone":  # terrain does not depend on timm
         stages = config.get("out_indices") or [4]
         return {"model_type": "resnet", "depths": [1] * 4, "hidden_sizes": [32] * 4, "out_indices": stages}
@@ -106,7 +105,7 @@ def _shorten(config: Config) -> Config:
     return small
 
 
-def _one_of_each(depth: int, types: list[Any]) -> list[int]:
+def _one_of_each(depth: int, types: Sequence[Sequence[object]]) -> list[int]:
     """The first layer of each type, and at least two layers."""
     first: dict[str, int] = {}
     for index in range(depth):
@@ -114,13 +113,13 @@ def _one_of_each(depth: int, types: list[Any]) -> list[int]:
     return list(first.values())[:4] if len(first) > 1 else [0, 1]
 
 
-def _at_most(value: Any, most: int) -> Any:
+def _at_most(value: object, most: int) -> object:
     if isinstance(value, list | tuple):
         return [_at_most(item, most) for item in value]
     return min(value, most) if type(value) is int else value
 
 
-def _narrow(config: Config, widths: dict[int, int], spare: Iterator[int], nested: bool = False) -> Config:
+def _narrow(config: Json, widths: dict[int, int], spare: Iterator[int], nested: bool = False) -> Json:
     """Towers get unlike head counts, so that an adapter cannot pass by reading another tower's.
 
     `widths` collects what became of each stream's width, which other sections may state again.
@@ -151,7 +150,7 @@ def _narrow(config: Config, widths: dict[int, int], spare: Iterator[int], nested
     return small
 
 
-def _narrow_levels(config: Config) -> Config:
+def _narrow_levels(config: Json) -> Json:
     """A UNet or an autoencoder, which has a width for each level."""
     channels = config["block_out_channels"]
     small = config | {"block_out_channels": [32 if count == channels[0] else 64 for count in channels]}

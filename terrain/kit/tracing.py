@@ -9,24 +9,26 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.nn import Module
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from terrain.aliases import Config
+from terrain.checkpoint.tensors import Floats
 from terrain.errors import TerrainError, first_line
 from terrain.kit.inputs import inputs
 from terrain.kit.part_inputs import part_inputs
 from terrain.kit.shrinking import MOST_PARAMETERS
-from terrain.model.building import build
+from terrain.model.building import LibraryModel, build
 
-Values = NDArray[Any]
-Forward = Callable[[], Any]
+Forward = Callable[[], object]
+Keywords = Mapping[str, object]
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-_Mode: Any = _python_dispatch.TorchDispatchMode  # which has no annotations
 
 
 @dataclass(eq=False)
@@ -34,15 +36,15 @@ class Projection:
     """`given @ weight.T`, for `[tokens, in]` and `[out, in]`. `step` counts the attentions before it."""
 
     name: str
-    weight: Values
-    given: Values
+    weight: Floats
+    given: Floats
     step: int
 
     @cached_property
-    def _sorted(self) -> Values:
+    def _sorted(self) -> Floats:
         return np.sort(self.weight, axis=None)
 
-    def holds(self, sample: Values) -> bool:
+    def holds(self, sample: Floats) -> bool:
         places = self._sorted[:-1].searchsorted(sample)
         return bool((self._sorted[places] == sample).all())
 
@@ -51,10 +53,10 @@ class Projection:
 class Attended:
     """What went into one softmax attention and what came out, each `[batch·heads, tokens, head size]`."""
 
-    q: Values
-    k: Values
-    v: Values
-    out: Values
+    q: Floats
+    k: Floats
+    v: Floats
+    out: Floats
     heads: int
     module: str = ""  # the part of the model that was run; empty for the whole
 
@@ -64,8 +66,8 @@ class Normed:
     """One call of a norm, with `[tokens, width]` in and out. `after` counts the projections before it."""
 
     name: str
-    given: Values
-    result: Values
+    given: Floats
+    result: Floats
     after: int
 
 
@@ -76,16 +78,25 @@ class Trace:
     norms: list[Normed] = field(default_factory=list)
     error: str | None = None  # why a part of the model did not run
 
-    def uses(self, view: Values) -> list[Projection]:
+    def uses(self, view: Floats) -> list[Projection]:
         """Weights are random, so a few values identify one, however it was renamed or cut on saving."""
         sample = view.flat[np.linspace(0, view.size - 1, 6).astype(int)]
         return [p for p in self.projections if p.weight.size >= view.size and p.holds(sample)]
 
 
-class _EqualPositions(_Mode):  # type: ignore[misc]
+class _Mode(TorchDispatchMode):
+    """Sees each of torch's operations while it is entered."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+
+class _EqualPositions(_Mode):
     """Every angle is zero, so rotary embeddings turn nothing; and every sigmoid gate is open."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: tuple[Tensor, ...] = (), kwargs: Keywords | None = None
+    ) -> object:
         name = func.overloadpacket.__name__
         if name in ("cos", "sin", "polar"):
             args = (*args[:-1], torch.zeros_like(args[-1]))
@@ -93,17 +104,19 @@ class _EqualPositions(_Mode):  # type: ignore[misc]
         return torch.ones_like(result) if name == "sigmoid" else result
 
 
-class _Recorder(_Mode):  # type: ignore[misc]
+class _Recorder(_Mode):
     """An attention is a product of two activations, a softmax, and another such product."""
 
-    def __init__(self, model: Any, trace: Trace, module: str) -> None:
+    def __init__(self, model: Module, trace: Trace, module: str) -> None:
         super().__init__()
         self.trace, self.module = trace, module
         self.names = {_storage(p): name for name, p in model.named_parameters()}
-        self.scored: list[tuple[Any, Any]] = []
+        self.scored: list[tuple[Tensor, Tensor]] = []
         self.softmax: tuple[int, ...] | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: tuple[Tensor, ...] = (), kwargs: Keywords | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         if name in _PRODUCTS:
@@ -114,12 +127,12 @@ class _Recorder(_Mode):  # type: ignore[misc]
             self.softmax = tuple(result.shape)
         return result
 
-    def _project(self, given: Any, weight: Any) -> None:
+    def _project(self, given: Tensor, weight: Tensor) -> None:
         if name := self.names.get(_storage(weight)):
-            step, given = len(self.trace.attentions), _copy(given.flatten(0, -2))
-            self.trace.projections.append(Projection(name, weight.detach().numpy(), given, step))
+            step, tokens = len(self.trace.attentions), _copy(given.flatten(0, -2))
+            self.trace.projections.append(Projection(name, weight.detach().numpy(), tokens, step))
 
-    def _product(self, left: Any, right: Any, result: Any) -> None:
+    def _product(self, left: Tensor, right: Tensor, result: Tensor) -> None:
         if _storage(right) in self.names:
             if right.ndim == 2 or len(right) == 1 or right.stride(0) == 0:
                 self._project(left, (right if right.ndim == 2 else right[0]).T)
@@ -133,27 +146,28 @@ class _Recorder(_Mode):  # type: ignore[misc]
             self.scored.append((left.clone(), right.mT.clone()))
             self.softmax = None
 
-    def _scores_of(self, shares: Any) -> tuple[Any, Any] | None:
-        """The first product of that shape. Any that follow it add relative positions."""
+    def _scores_of(self, shares: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The first product of that shape. Those that follow it add relative positions."""
         return next(((q, k) for q, k in self.scored if (*q.shape[:2], k.shape[1]) == shares.shape), None)
 
 
-def _storage(tensor: Any) -> int:
+def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _copy(tensor: Any) -> Values:
+def _copy(tensor: Tensor) -> Floats:
     return tensor.detach().float().numpy().copy()
 
 
-def build_plain(config: Mapping[str, Any]) -> Any:
+def build_plain(config: Config) -> LibraryModel:
     """The model with Gaussian matrices, uneven gains, no biases, and no norms inside its attention."""
     with _EqualPositions():  # some models work out their rotations when they are built
         model = build(config)
-    return _make_plain(model)
+    _make_plain(model)
+    return model
 
 
-def copy_plain(module: torch.nn.Module) -> torch.nn.Module:
+def copy_plain(module: Module) -> Module:
     """The same for a copy of the caller's module, which is left as it is."""
     size = sum(parameter.numel() for parameter in module.parameters())
     if size > MOST_PARAMETERS:
@@ -162,10 +176,11 @@ def copy_plain(module: torch.nn.Module) -> torch.nn.Module:
         model = copy.deepcopy(module).cpu().float().eval()
     except Exception as error:  # it may hold anything
         raise TerrainError(f"the module cannot be copied to the CPU ({first_line(error)})") from error
-    return _make_plain(model)
+    _make_plain(model)
+    return model
 
 
-def _make_plain(model: torch.nn.Module) -> torch.nn.Module:
+def _make_plain(model: Module) -> None:
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(False)
@@ -179,35 +194,33 @@ def _make_plain(model: torch.nn.Module) -> torch.nn.Module:
         for child in module.children():
             if _is_norm(child):
                 child.register_forward_hook(_bypass)
-    return model
 
 
-def _is_norm(module: Any) -> bool:
+def _is_norm(module: Module) -> bool:
     return "norm" in type(module).__name__.lower()
 
 
-def _is_attention(module: Any) -> bool:
+def _is_attention(module: Module) -> bool:
     """By its class's name, and with projections of its own."""
     if not re.search("attention|attn|MLA", type(module).__name__, re.IGNORECASE):
         return False
-    if re.search("(Layer|Block[23]D|Model)$", type(module).__name__) and any(
-        map(_is_attention, module.children())
-    ):
+    is_container = re.search("(Layer|Block[23]D|Model)$", type(module).__name__)
+    if is_container and any(map(_is_attention, module.children())):
         return False
     return any(p.ndim > 1 for child in module.children() for p in child.parameters(recurse=False))
 
 
-def _bypass(module: Any, given: tuple[Any, ...], result: Any) -> Any:
+def _bypass(module: Module, given: tuple[Tensor, ...], result: Tensor) -> Tensor:
     """Only the gain is left, made positive so that it turns no feature round."""
     if not given or getattr(result, "shape", None) != given[0].shape:
         return result
     gain = getattr(module, "weight", None)
-    if isinstance(gain, torch.Tensor) and gain.shape == result.shape[-1:]:
+    if isinstance(gain, Tensor) and gain.shape == result.shape[-1:]:
         return given[0] * gain.abs()
     return given[0]
 
 
-def run(model: Any) -> Trace:
+def run(model: Module) -> Trace:
     """Run the whole model, and then by itself each tower, layer and attention that this left out."""
     trace = Trace()
     reached: set[str] = set()
@@ -229,7 +242,7 @@ def run(model: Any) -> Trace:
     return trace
 
 
-def _best_of(runs: Iterable[Forward], model: Any, trace: Trace, name: str) -> Forward | None:
+def _best_of(runs: Iterable[Forward], model: Module, trace: Trace, name: str) -> Forward | None:
     """The first that runs to its end, or else the one that computes most attentions before it breaks off."""
     best, most, norms = None, 0, len(trace.norms)
     for forward in runs:
@@ -242,7 +255,7 @@ def _best_of(runs: Iterable[Forward], model: Any, trace: Trace, name: str) -> Fo
     return best
 
 
-def _record_norm(trace: Trace, name: str, module: Any, given: tuple[Any, ...], result: Any) -> None:
+def _record_norm(trace: Trace, name: str, module: Module, given: tuple[Tensor, ...], result: Tensor) -> None:
     if not given or getattr(result, "shape", None) != given[0].shape:
         return
     # Any other result with four axes is a picture.
@@ -252,7 +265,7 @@ def _record_norm(trace: Trace, name: str, module: Any, given: tuple[Any, ...], r
         trace.norms.append(Normed(name, before, after, len(trace.projections)))
 
 
-def _run_tower(tower: Any) -> None:
+def _run_tower(tower: Module) -> None:
     example = getattr(tower, "example_input_array", None)
     if example is None:
         tower(**inputs(tower))
@@ -264,7 +277,7 @@ def _run_tower(tower: Any) -> None:
         tower(example)
 
 
-def _try(model: Any, trace: Trace, name: str, forward: Forward) -> set[str]:
+def _try(model: Module, trace: Trace, name: str, forward: Forward) -> set[str]:
     """Add a run to the trace, and give the names of the weights that it is evidence for."""
     first = len(trace.projections)
     try:
@@ -273,8 +286,7 @@ def _try(model: Any, trace: Trace, name: str, forward: Forward) -> set[str]:
             with _EqualPositions(), _Recorder(model, trace, name):
                 forward()
     except Exception as error:  # the inputs are a guess; what ran before the error still counts
-        trace.error = (
-            trace.error or f"{name or 'the model'} does not run on made-up inputs ({first_line(error)})"
-        )
+        if not trace.error:
+            trace.error = f"{name or 'the model'} does not run on made-up inputs ({first_line(error)})"
         return {p.name for p in trace.projections[first:] if p.step < len(trace.attentions)}
     return {p.name for p in trace.projections[first:]}

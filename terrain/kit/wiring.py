@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
-from terrain.kit.tracing import Normed, Projection, Trace, Values
+from terrain.kit.tracing import Normed, Projection, Trace
 from terrain.model.sites import Site, Weight
 from terrain.model.spaces import Norm
 from terrain.model.views import Times
@@ -152,11 +152,11 @@ def _stream(site: Site, trace: Trace) -> str | None:
     return None
 
 
-def _factor(norm: Norm) -> Values:
+def _factor(norm: Norm) -> np.ndarray:
     return norm.factor.read().ravel() if norm.factor else np.ones(1)
 
 
-def _has_row(values: Values, row: Values) -> bool:
+def _has_row(values: np.ndarray, row: np.ndarray) -> bool:
     if values.shape[1] != len(row):
         return False
     squares = np.einsum("ij,ij->i", values, values) * (row @ row)
@@ -164,13 +164,13 @@ def _has_row(values: Values, row: Values) -> bool:
     return bool(len(near) and (_distances(near, row[None]) < _TOLERANCE / 10).any())
 
 
-def _parallel(a: Values, b: Values) -> bool:
+def _parallel(a: np.ndarray, b: np.ndarray) -> bool:
     """Row by row, but for rows of zeros, which padding gives."""
     distances = _distances(a, b)
     return bool((distances < _TOLERANCE).any() and not (distances >= _TOLERANCE).any())
 
 
-def _distances(a: Values, b: Values) -> Values:
+def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Between the rows at unit length. It is NaN, and so not small, for a row of zeros."""
     with np.errstate(invalid="ignore"):
         a, b = (x / np.linalg.norm(x.astype(float), axis=1, keepdims=True) for x in (a, b))

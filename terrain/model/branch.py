@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
+from terrain.aliases import Config, JsonValue
 from terrain.model.sites import Weight
 from terrain.model.spaces import Space, SpaceKind
 
@@ -34,7 +35,7 @@ class Branch:
     """
 
     tree: Tree
-    config: Mapping[str, Any]
+    config: Config
     context: Context
     path: str = ""
     stack: str | None = None
@@ -101,10 +102,10 @@ class Branch:
         found = (self.setting(path) for path in paths)
         return replace(self, config=next((s for s in found if isinstance(s, Mapping)), self.config))
 
-    def setting(self, keys: str, default: Any = None) -> Any:
+    def setting(self, keys: str, default: JsonValue = None) -> JsonValue:
         """A value of the config, by dotted key."""
         for key in keys.split("|"):
-            value: Any = self.config
+            value: object = self.config
             for part in key.split("."):
                 value = value.get(part) if isinstance(value, Mapping) else None
             if value is not None:
@@ -115,7 +116,8 @@ class Branch:
         """A setting that has to be a positive integer."""
         return self.whole(keys, self.setting(keys))
 
-    def whole(self, name: str, value: Any) -> int | None:
+    def whole(self, name: str, value: object) -> int | None:
+        """A setting's value, which has to be a positive integer or None, or the checkpoint is refused."""
         if value is None or (type(value) is int and value > 0):
             return value
         self.context.conflicts.append(f"the config's {name} should be a positive integer, not {value!r:.40}")

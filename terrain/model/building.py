@@ -2,15 +2,21 @@
 
 import copy
 import sys
-from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from terrain.aliases import Config, Json
 from terrain.errors import TerrainError, first_line
 from terrain.files import digest
 
+if TYPE_CHECKING:
+    from diffusers.models.modeling_utils import ModelMixin
+    from transformers import PreTrainedConfig, PreTrainedModel
 
-def build(config: Mapping[str, Any], *, device: str = "cpu", seed: int = 0) -> Any:
+LibraryModel: TypeAlias = "PreTrainedModel | ModelMixin"
+
+
+def build(config: Config, *, device: str = "cpu", seed: int = 0) -> LibraryModel:
     """A freshly initialised `torch.nn.Module` in float32. On the `meta` device it takes no memory."""
     import torch
 
@@ -25,7 +31,7 @@ def build(config: Mapping[str, Any], *, device: str = "cpu", seed: int = 0) -> A
         raise TerrainError(f"its library cannot build this config ({first_line(error)})") from error
 
 
-def initialise(config: Mapping[str, Any], seed: int) -> tuple[Any, str]:
+def initialise(config: Config, seed: int) -> tuple[LibraryModel, str]:
     """The untrained model, and a hash of all that its weights depend on. Says first what memory it needs."""
     import psutil
 
@@ -39,7 +45,7 @@ def initialise(config: Mapping[str, Any], seed: int) -> tuple[Any, str]:
     return build(config, seed=seed), digest(config, seed, libraries)
 
 
-def _from_diffusers(config: dict[str, Any]) -> Any:
+def _from_diffusers(config: Json) -> LibraryModel:
     import diffusers
 
     kind = getattr(diffusers, str(config["_class_name"]), None)
@@ -48,14 +54,14 @@ def _from_diffusers(config: dict[str, Any]) -> Any:
     return kind.from_config(config)
 
 
-def _from_transformers(config: dict[str, Any]) -> Any:
+def _from_transformers(config: Json) -> LibraryModel:
     import torch
 
     kind, settings = transformers_model(config)
     return kind._from_config(settings, dtype=torch.float32, attn_implementation="eager")
 
 
-def transformers_model(config: dict[str, Any]) -> tuple[Any, Any]:
+def transformers_model(config: Json) -> tuple[type["PreTrainedModel"], "PreTrainedConfig"]:
     """The class that a config names, or else its type's base model; and the config as transformers holds it."""
     import transformers
 
@@ -66,16 +72,17 @@ def transformers_model(config: dict[str, Any]) -> tuple[Any, Any]:
     settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
         _without(copy.deepcopy(config), ignored)
     )
-    kind: Any = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
-    if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-        return kind, settings
+    architectures = config.get("architectures") or [""]
+    named = getattr(transformers, str(architectures[0]), None)
+    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        return named, settings
     if type(settings) not in transformers.MODEL_MAPPING:
         raise TerrainError(f"transformers has no base model for '{settings.model_type}'")
-    kind = transformers.MODEL_MAPPING[type(settings)]
-    return kind[0] if isinstance(kind, tuple) else kind, settings
+    base: Any = transformers.MODEL_MAPPING[type(settings)]  # a class or several, whatever its annotation says
+    return (base[0] if isinstance(base, tuple) else base), settings
 
 
-def _without(config: dict[str, Any], endings: tuple[str, ...]) -> dict[str, Any]:
+def _without(config: Json, endings: tuple[str, ...]) -> Json:
     return {
         key: _without(value, endings) if isinstance(value, dict) else value
         for key, value in config.items()

@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from terrain.aliases import Json
 from terrain.checkpoint.lora import Update
 from terrain.checkpoint.opening import open_memory, open_source
 from terrain.checkpoint.tensors import Checkpoint, Floats
@@ -42,7 +42,7 @@ class Model:
 
     name: str
     source: Source | None
-    config: dict[str, Any]
+    config: Json
     layout: Layout
     component: str | None
     heads: Heads
@@ -135,7 +135,7 @@ class Model:
         if self.source is None and not all(weight.stored.at_hand for _, weight in self.layout.items()):
             raise TerrainError(f"{self.name} has tensors on the meta device, which hold no values to measure")
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Json:
         """What a result file says about the model."""
         source = self.source
         return {
@@ -190,7 +190,7 @@ def locate(
 
 
 def load(
-    model: Any,
+    model: object,
     *,
     name: str | None = None,
     revision: str | None = None,

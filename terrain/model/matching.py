@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
+from terrain.aliases import Config
 from terrain.errors import TerrainError, first_line
 from terrain.model.adapter import Adapter
 from terrain.model.node import Context, Node, Tree, is_number
@@ -49,7 +49,7 @@ class Match:
 @dataclass
 class Matcher:
     adapters: Sequence[Plugin[Adapter]]
-    config: Mapping[str, Any]
+    config: Config
     context: Context
     failures: dict[str, str] = field(default_factory=dict)  # adapters that crashed
     mismatches: dict[str, str] = field(default_factory=dict)  # why a declared adapter did not fit
@@ -134,7 +134,7 @@ class Matcher:
                 raise TerrainError(f"the adapters {names} claim this model alike; choose one with --adapter")
 
 
-def model_type(config: Mapping[str, Any]) -> str | None:
+def model_type(config: Config) -> str | None:
     """As transformers or diffusers states it."""
     name = config.get("model_type") or config.get("_class_name")
     return name if isinstance(name, str) else None

@@ -10,7 +10,7 @@ from terrain.model.branch import Tree as Tree
 from terrain.model.branch import is_number as is_number
 from terrain.model.layer_norms import ON_STREAM, OWN, Layer, NormKind, between, norm_of
 from terrain.model.sites import Incomplete, Mismatch, Site, Weight
-from terrain.model.spaces import Norm, Space, Wiring
+from terrain.model.spaces import Norm, Space, Wiring, WiringFields
 
 Part: TypeAlias = "str | Node | Weight"
 _ABSENT = Weight("")
@@ -77,8 +77,8 @@ class Node(Branch):
         if writers is None:
             return site.wire("o", writes=self.stream)
         for role in roles:
-            side = "writes" if role in writers else "reads"
-            site = site.wire(role, **{side: self.stream})
+            side: WiringFields = {"writes": self.stream} if role in writers else {"reads": self.stream}
+            site = site.wire(role, **side)
         return site
 
     def mlp(self, expert: int | None = None, *, prefix: str = "", **roles: Part) -> Site:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError, first_line
 from terrain.model.building import build, transformers_model
 from terrain.model.lora_loading import weights_of
@@ -92,7 +93,7 @@ class Pretrained:
         return colours.permute(2, 0, 1)
 
     @cached_property
-    def _picture_settings(self) -> dict[str, Any]:
+    def _picture_settings(self) -> Json:
         import transformers
 
         with self._loading("its preprocessor_config.json does not load"):
@@ -102,7 +103,7 @@ class Pretrained:
         return settings
 
     @property
-    def _files(self) -> dict[str, Any]:
+    def _files(self) -> Json:
         """Where transformers finds the tokenizer or the picture settings."""
         source = self.source
         if source.repo is None:
@@ -138,13 +139,12 @@ class Pretrained:
 Loaded = tuple[torch.nn.Module, list[str]]  # a model, and the weights that the files lack
 
 
-def _load_transformers(
-    config: dict[str, Any], weights: dict[str, torch.Tensor], dtype: torch.dtype
-) -> Loaded:
+def _load_transformers(config: Json, weights: dict[str, torch.Tensor], dtype: torch.dtype) -> Loaded:
     kind, settings = transformers_model(config)
-    module, report = kind.from_pretrained(
+    loaded: Any = kind.from_pretrained(  # its annotation leaves out the report
         None, config=settings, state_dict=weights, dtype=dtype, output_loading_info=True
     )
+    module, report = loaded
     missing, body = list(report["missing_keys"]), f"{module.base_model_prefix}."
     if module.base_model is not module and not all(key.startswith(body) for key in missing):
         # The files have no such head as the config names, and the layers do not need one.
@@ -152,8 +152,8 @@ def _load_transformers(
     return module, missing
 
 
-def _load_diffusers(config: dict[str, Any], weights: dict[str, torch.Tensor], dtype: torch.dtype) -> Loaded:
-    module = build(config)
+def _load_diffusers(config: Json, weights: dict[str, torch.Tensor], dtype: torch.dtype) -> Loaded:
+    module: Any = build(config)  # one of diffusers
     module._fix_state_dict_keys_on_load(weights)  # older VAEs have other names for their attention
     missing = module.load_state_dict(weights, strict=False, assign=True).missing_keys
     return module, missing

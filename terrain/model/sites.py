@@ -5,17 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from terrain.checkpoint.tensors import FileTensor, Floats, Tensor
 from terrain.errors import TerrainError
-from terrain.model.spaces import Norm, Space, Wiring
+from terrain.model.spaces import Norm, Space, Wiring, WiringFields
 from terrain.model.views import (
     Append,
     Index,
+    Key,
     Move,
     Reshape,
     Shift,
@@ -122,7 +123,7 @@ class Weight:
     def T(self) -> "Weight":
         return self.transpose(1, 0)
 
-    def __getitem__(self, index: Any) -> "Weight":
+    def __getitem__(self, index: Key) -> "Weight":
         return self._then(Index(index))
 
     def __add__(self, offset: float) -> "Weight":
@@ -164,7 +165,7 @@ class Weight:
             return self.reshape(*self.shape[:2])
         return self.reshape(*(n for n in self.shape if n != 1))
 
-    def wired(self, **changes: Any) -> "Weight":
+    def wired(self, **changes: Unpack[WiringFields]) -> "Weight":
         """This weight, with these fields of its `Wiring` set. Any further view forgets them."""
         return replace(self, wiring=replace(self.wiring, **changes))
 
@@ -186,7 +187,7 @@ class Weight:
             raise TerrainError(f"{self.key} cannot be folded: {UNFOLDED}")
         return replace(self, views=(*self.views, *self.wiring.folding())).wired(folded=True)
 
-    def moved(self, space: Space, change: NDArray[Any]) -> "Weight":
+    def moved(self, space: Space, change: np.ndarray) -> "Weight":
         """This weight after a change of coordinates in one space, on whichever of its sides face that.
 
         Args:
@@ -309,7 +310,7 @@ class Site:
     def items(self) -> Iterator[tuple[Address, Weight]]:
         return ((self.address(role), weight) for role, weight in self.weights.items())
 
-    def wire(self, role: str, **changes: Any) -> "Site":
+    def wire(self, role: str, **changes: Unpack[WiringFields]) -> "Site":
         """This site, with these fields of one weight's `Wiring` set. A role that is absent is left so."""
         if role not in self.weights:
             return self

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from terrain.model.views import Arithmetic, Centre, Scale
 
@@ -105,3 +105,15 @@ class Wiring:
             yield Scale(gain, writing)
         if self.centred:
             yield Centre(writing)
+
+
+class WiringFields(TypedDict, total=False):
+    """The keyword arguments of `Weight.wired` and `Site.wire`."""
+
+    reads: Space | None
+    writes: Space | None
+    before: Norm | None
+    after: Norm
+    lookup: bool
+    centred: bool
+    folded: bool

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from terrain.model.sites import Weight
 
 Values: TypeAlias = Any  # a NumPy array, or for arithmetic a torch tensor too
+Key: TypeAlias = int | slice | EllipsisType | tuple[int | slice | EllipsisType | None, ...] | None  # in a[…]
 Put: TypeAlias = Callable[[Values], Values]  # brings a NumPy array to the device that holds the values
 
 
@@ -48,7 +50,7 @@ class Transpose(View):
 
 @dataclass(frozen=True)
 class Index(View):
-    index: Any
+    index: Key
 
     def __call__(self, values: Values) -> Values:
         return values[self.index]
@@ -114,7 +116,7 @@ class Centre(Arithmetic):
 class Move(View):
     """New coordinates along an axis: the old ones at these indices, or this matrix times the old ones."""
 
-    change: Values
+    change: np.ndarray
     axis: int
 
     def __call__(self, values: Values) -> Values:

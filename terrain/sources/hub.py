@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.files import parse_json, read_json
 from terrain.sources.hub_errors import Unavailable, explained, persist
@@ -29,7 +29,7 @@ def from_hub(
     ref = revision or "main"
     cached = _cached_commit(repo, ref)
 
-    def build(commit: str, names: Collection[str], read: Callable[[str], dict[str, Any]]) -> Source:
+    def build(commit: str, names: Collection[str], read: Callable[[str], Json]) -> Source:
         snapshot = _snapshot(repo, commit)
         chosen = select(f"{repo}/{inside}".rstrip("/"), names, inside, component, read)
         name = "-".join(filter(None, [repo.rpartition("/")[2], *inside.split("/")]))
@@ -115,7 +115,7 @@ def _list(repo: str, ref: str) -> tuple[str, dict[str, int]]:
     return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
 
-def _read_json(repo: str, commit: str, name: str, download: Download) -> dict[str, Any]:
+def _read_json(repo: str, commit: str, name: str, download: Download) -> Json:
     if download != "stream" or (_snapshot(repo, commit) / name).is_file():
         return read_json(_download(repo, commit, name))
     file = RemoteFile(repo, commit, name)

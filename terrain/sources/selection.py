@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError, unknown
 from terrain.sources.formats import EXPORTS, gathered, rank, suffixes
 
@@ -23,7 +23,7 @@ _SENTENCE_MODULE = re.compile(r"\d+_\w+")
 _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.)")
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)[._]|\.")
 
-Read = Callable[[str], dict[str, Any]]
+Read = Callable[[str], Json]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Selection:
 
     folder: str
     weights: tuple[str, ...]
-    config: dict[str, Any]
+    config: Json
     index: dict[str, str]
     component: str | None
     beside: tuple[str, ...]
@@ -63,7 +63,7 @@ def select(
     if not is_file:
         chosen = _best_set(label, adapters if component == "adapter" and adapters else _sets(names))
 
-    def read(name: str) -> dict[str, Any]:
+    def read(name: str) -> Json:
         return read_json(_join(folder, name))
 
     weights, index = _files_of(label, chosen, names, read)
@@ -102,7 +102,7 @@ def _files_of(label: str, chosen: str, names: set[str], read: Read) -> tuple[lis
     return weights, index
 
 
-def _config(chosen: str, names: set[str], read: Read) -> dict[str, Any]:
+def _config(chosen: str, names: set[str], read: Read) -> Json:
     config = next((read(name) for name in CONFIGS if name in names), {})
     if "adapter_config.json" in names and (_ADAPTER.match(chosen) or not config):
         config["lora"] = read("adapter_config.json")
@@ -200,7 +200,7 @@ def _preference(name: str) -> tuple[bool, bool, int, int, str]:
     return is_adapter, is_variant, suffixes().index(_suffix(name)), STANDARD_NAMES.index(base), name
 
 
-def _weight_map(label: str, index: dict[str, Any]) -> dict[str, str]:
+def _weight_map(label: str, index: Json) -> dict[str, str]:
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not shards or not all(isinstance(s, str) for s in shards.values()):
         raise TerrainError(f"{label} has no weight_map from tensor names to files")

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.files import digest
 
@@ -42,7 +43,7 @@ class Source:
     fingerprint: str
     folder: Path
     files: tuple[Path, ...]
-    config: dict[str, Any]
+    config: Json
     index: dict[str, str]
     repo: str | None = None
     revision: str | None = None

@@ -5,11 +5,11 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
-from typing import Any
 
 import terrain
+from terrain import Config, Json
 
-Where = Mapping[str, Any]  # a column, and a value, a list of values, or bounds `least` and `most`
+Where = Config  # a column, and a value, a list of values, or bounds `least` and `most`
 BATTERY = "battery"
 VERSUS = " vs "
 
@@ -73,7 +73,7 @@ def load_paper() -> Paper:
     return Paper(_models(data["models"]), [_claim(dict(entry), data["groups"]) for entry in data["claims"]])
 
 
-def _models(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, Model]:
+def _models(entries: Mapping[str, Config]) -> dict[str, Model]:
     presets, models = terrain.presets(), {}
     for name, entry in entries.items():
         known = entry.get("untrained", name)
@@ -88,7 +88,7 @@ def _models(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, Model]:
     return models
 
 
-def _claim(entry: dict[str, Any], groups: Mapping[str, Sequence[str]]) -> Claim:
+def _claim(entry: Json, groups: Mapping[str, Sequence[str]]) -> Claim:
     def subjects(names: Sequence[str]) -> list[str]:
         return [subject for name in names for subject in groups.get(name, [name])]
 
@@ -105,7 +105,9 @@ def _claim(entry: dict[str, Any], groups: Mapping[str, Sequence[str]]) -> Claim:
     return Claim(words[0], words[1], words[2], *figure, measure, beside, needs_any, note)
 
 
-def _figure(paper: Any, tolerance: float | None) -> tuple[str, float, float, float]:
+def _figure(
+    paper: str | list[str] | dict[str, str], tolerance: float | None
+) -> tuple[str, float, float, float]:
     """Figures are text, so that they keep their digits. One unit of the last is the default tolerance."""
     if isinstance(paper, dict):
         return f"≤ {paper['most']}", -math.inf, float(paper["most"]), 0.0

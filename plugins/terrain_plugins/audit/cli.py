@@ -1,7 +1,5 @@
 """`terrain audit`. Every `terrain --help` loads this module, so the work is imported only when it is run."""
 
-from typing import Any
-
 import click
 
 
@@ -13,8 +11,8 @@ import click
 @click.option("--compute", is_flag=True, help="Download and measure the missing models, without asking.")
 @click.option("--json", "as_json", is_flag=True, help="Print the audit as JSON.")
 @click.option("--out", metavar="FILE", help="Also write it, with the evidence, to a .md or .json file.")
-def audit(**options: Any) -> None:
+def audit(profiles: str | None, battery: str | None, compute: bool, as_json: bool, out: str | None) -> None:
     """Check the paper's claims against stored results, and against chance."""
     from .command import run
 
-    run(**options)
+    run(profiles, battery, compute, as_json, out)

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 import pandas
 
 import terrain
-from terrain import Result, Statistic, TerrainError
+from terrain import Config, Result, Statistic, TerrainError
 
 from .claims import BATTERY, VERSUS, Measure, Model, Where
 
@@ -146,7 +145,7 @@ class Evidence:
         return next((stored for stored in candidates if stored.covers(measure)), None)
 
 
-def identify(record: Mapping[str, Any], models: Mapping[str, Model]) -> str | None:
+def identify(record: Config, models: Mapping[str, Model]) -> str | None:
     """Which of the paper's models a result's record describes. Its name proves nothing, and is not read."""
     if not (repo := record["repo"]) or record["update"]:
         return None

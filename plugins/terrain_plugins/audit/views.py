@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -11,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 import terrain
-from terrain import escape_markdown
+from terrain import Json, escape_markdown
 
 from .auditing import Audit
 from .claims import BATTERY, VERSUS
@@ -27,12 +26,12 @@ RULE = (
 )
 
 
-def as_data(audit: Audit) -> dict[str, Any]:
+def as_data(audit: Audit) -> Json:
     claims = [_claim_data(judgement) for judgement in audit.judgements]
     return {"counts": audit.counts, "claims": claims, "commands": audit.commands}
 
 
-def _claim_data(judgement: Judgement) -> dict[str, Any]:
+def _claim_data(judgement: Judgement) -> Json:
     claim, parts = judgement.claim, judgement.parts
     return {
         "id": claim.id,

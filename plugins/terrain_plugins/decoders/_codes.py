@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from terrain import Checkpoint, Floats, Tensor, TerrainError
+from terrain import Checkpoint, Config, Floats, Tensor, TerrainError
 
 Codes = NDArray[np.uint8]
 # What a code stands for: itself, or a float with so many bits of exponent and mantissa.
@@ -17,7 +17,7 @@ FP4_ERROR = 0.15
 CURE = "use the unquantised checkpoint"
 
 
-def unpack(words: NDArray[Any], bits: int) -> Codes:
+def unpack(words: np.ndarray, bits: int) -> Codes:
     """The codes along the last axis, which is one stream of bits with the lowest first."""
     stream = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
@@ -72,7 +72,7 @@ class Transposed(Tensor):
     def read(self, rows: slice = slice(None)) -> Floats:
         return self.read_stored(rows).astype(np.float32, copy=False)
 
-    def read_stored(self, rows: slice = slice(None)) -> NDArray[Any]:
+    def read_stored(self, rows: slice = slice(None)) -> np.ndarray:
         inner = self.inner
         values = inner.read_stored(rows).mT if len(self.shape) > 2 else inner.read_stored().T[rows]
         return np.ascontiguousarray(values)
@@ -180,14 +180,14 @@ def block_of(
     return None
 
 
-def section(config: object, *names: str) -> Mapping[str, Any]:
+def section(config: object, *names: str) -> Config:
     """A nested part of a config, which is empty if it is missing or is something else than a mapping."""
     for name in names:
         config = config.get(name) if isinstance(config, Mapping) else None
     return config if isinstance(config, Mapping) else {}
 
 
-def settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
+def settings(checkpoint: Checkpoint) -> Config:
     """What the config says of how the model was quantised."""
     config = checkpoint.config
     return (
@@ -197,7 +197,7 @@ def settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
     )
 
 
-def schemes(checkpoint: Checkpoint) -> list[Mapping[str, Any]]:
+def schemes(checkpoint: Checkpoint) -> list[Config]:
     """How each group of weights is quantised, in a config of compressed-tensors or ModelOpt."""
     groups = section(settings(checkpoint), "config_groups").values()
     return [scheme for group in groups if (scheme := section(group, "weights"))]

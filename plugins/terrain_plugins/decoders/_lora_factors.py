@@ -2,12 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
-from terrain import Checkpoint, LowRankTensor, Tensor, TerrainError, Update, Weight
+from terrain import Checkpoint, Config, LowRankTensor, Tensor, TerrainError, Update, Weight
 from terrain_plugins.decoders import _lora_names as names
 from terrain_plugins.decoders._codes import section
 from terrain_plugins.decoders._lora_experts import ORDER, Experts
@@ -42,7 +41,7 @@ class Factors:
         return Settings.of(self.checkpoint, self.adapter)
 
     @cached_property
-    def layer(self) -> Mapping[str, Any]:
+    def layer(self) -> Config:
         """The state of the layer, if it is in memory."""
         return section(self.checkpoint.config, "lora", "layers", self.module)
 

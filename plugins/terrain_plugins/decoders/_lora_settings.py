@@ -5,9 +5,8 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from terrain import Checkpoint, TerrainError
+from terrain import Checkpoint, Config, JsonValue, TerrainError
 from terrain_plugins.decoders._codes import section
 
 MERGE_FIRST = "merge it into its base first"
@@ -29,7 +28,7 @@ _METHODS = {"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA", "loftq": "Loft
 class Settings:
     """PEFT's or mlx-lm's adapter_config.json, or the copy that diffusers puts in the header of the file."""
 
-    stated: Mapping[str, Any]
+    stated: Config
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, adapter: str | None = None) -> "Settings":
@@ -42,7 +41,7 @@ class Settings:
             header = {}
         return cls(own or section(header))
 
-    def get(self, module: str, name: str) -> Any:
+    def get(self, module: str, name: str) -> JsonValue:
         """diffusers has settings for each part of a pipeline, under its name."""
         return self.stated.get(f"{module.partition('.')[0]}.{name}", self.stated.get(name))
 

@@ -2,11 +2,10 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from terrain import Checkpoint, Floats, Tensor, TerrainError, decoder
+from terrain import Checkpoint, Config, Floats, Json, Tensor, TerrainError, decoder
 from terrain_plugins.decoders._codes import CURE, FP4_ERROR, Codes, integer_error, misfit, present
 
 _LONGEST_STATE = 2**12
@@ -104,14 +103,14 @@ def _join_8_bit(checkpoint: Checkpoint, module: str) -> None:
     checkpoint.join(key, Int8(codes.shape, "bnb-int8", codes, largest), present(checkpoint, parts))
 
 
-def _state(text: Tensor) -> Any:
+def _state(text: Tensor) -> Json:
     """The shape and the sizes of the blocks are JSON, in a tensor of bytes."""
     if text.size > _LONGEST_STATE:
         raise ValueError("the state is too long")
     return json.loads(text.read_stored().tobytes())
 
 
-def _describe_4_bit(tensors: dict[str, Tensor], key: str, scheme: str, state: Any) -> Blockwise:
+def _describe_4_bit(tensors: dict[str, Tensor], key: str, scheme: str, state: Config) -> Blockwise:
     scales, table = tensors[f"{key}.absmax"], tensors[f"{key}.quant_map"]
     if "nested_blocksize" in state:
         outer = tensors[f"{key}.nested_quant_map"], tensors[f"{key}.nested_absmax"]

@@ -1,14 +1,11 @@
 """GPTQ and AWQ: integer codes in 32-bit words, with a scale and a zero point for each group of inputs."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from terrain import Checkpoint, Floats, Tensor, TerrainError, decoder
+from terrain import Checkpoint, Config, Floats, Tensor, TerrainError, decoder
 from terrain_plugins.decoders._codes import (
     CURE,
     Codes,
@@ -99,11 +96,11 @@ class Awq(Grouped):
         return _in_awq_order(self.zeros.read_stored())
 
 
-def _in_awq_order(words: NDArray[Any]) -> Codes:
+def _in_awq_order(words: np.ndarray) -> Codes:
     return unpack(words, 4).reshape(len(words), -1, 8).take(_AWQ_ORDER, 2).reshape(len(words), -1)
 
 
-def _columns(tensor: Tensor, columns: slice) -> NDArray[Any]:
+def _columns(tensor: Tensor, columns: slice) -> np.ndarray:
     """Some columns of a matrix, without holding the others."""
     step = max(1, _BAND // tensor.shape[1])
     bands = (tensor.read_stored(slice(start, start + step)) for start in range(0, tensor.shape[0], step))
@@ -130,7 +127,7 @@ def gptq(checkpoint: Checkpoint) -> None:
         checkpoint.join(key, weight, present(checkpoint, parts), name=f"{module}.weight")
 
 
-def _describe(checkpoint: Checkpoint, module: str, stated: Mapping[str, Any]) -> Grouped | None:
+def _describe(checkpoint: Checkpoint, module: str, stated: Config) -> Grouped | None:
     """The shapes give the number of bits, which may differ from layer to layer, and tell GPTQ from AWQ."""
     words, zeros, scales, groups = (
         checkpoint.tensors.get(f"{module}.{name}") for name in ("qweight", "qzeros", "scales", "g_idx")
@@ -161,7 +158,7 @@ def _describe(checkpoint: Checkpoint, module: str, stated: Mapping[str, Any]) ->
     return None
 
 
-def _lowered(module: str, zeros: Tensor, bits: int, stated: Mapping[str, Any]) -> bool:
+def _lowered(module: str, zeros: Tensor, bits: int, stated: Config) -> bool:
     """Whether the zero points are those of version 1."""
     if str(stated.get("quant_method")).replace("_", "-").endswith("auto-round"):
         packing = str(stated.get("packing_format", stated.get("backend", "auto_gptq")))

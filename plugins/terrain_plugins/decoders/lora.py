@@ -2,12 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
-from terrain import Checkpoint, TerrainError, Update, decoder
+from terrain import Checkpoint, Config, TerrainError, Update, decoder
 from terrain_plugins.decoders import _lora_names as names
 from terrain_plugins.decoders._codes import section
 from terrain_plugins.decoders._lora_experts import ORDER, is_flipped
@@ -88,7 +87,7 @@ class _Adapted:
         return found
 
     @cached_property
-    def layers(self) -> Mapping[str, Any]:
+    def layers(self) -> Config:
         """The state of each adapted layer of a model in memory."""
         return section(self.checkpoint.config, "lora", "layers")
 

@@ -1,9 +1,6 @@
 """MLX: codes in 32-bit words, with a scale, and for integers a bias, for each group of inputs."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from terrain import Checkpoint, Tensor, TerrainError, decoder
+from terrain import Checkpoint, Config, Tensor, TerrainError, decoder
 from terrain_plugins.decoders._codes import (
     FP4_ERROR,
     Number,
@@ -56,9 +53,7 @@ def _floats(words: Tensor, scale: Tensor) -> Scaled | None:
     return Scaled(codes.shape, scheme, codes, scale, block, error)
 
 
-def _integers(
-    key: str, words: Tensor, scale: Tensor, bias: Tensor, stated: Mapping[str, Any]
-) -> Scaled | None:
+def _integers(key: str, words: Tensor, scale: Tensor, bias: Tensor, stated: Config) -> Scaled | None:
     bits, group = stated.get("bits"), stated.get("group_size")
     if not isinstance(bits, int) or not isinstance(group, int):
         raise TerrainError(

@@ -1,9 +1,8 @@
 """Models as their authors' own code saves them, turned into the layouts that adapters know."""
 
 import re
-from typing import Any
 
-from terrain import Checkpoint, TerrainError, decoder, rearranged
+from terrain import Checkpoint, Json, TerrainError, decoder, rearranged
 
 _LLAMA_NAMES = {
     r"^tok_embeddings\.": "model.embed_tokens.",
@@ -92,6 +91,6 @@ def moving_average(checkpoint: Checkpoint) -> None:
             checkpoint.names[match[0]] = f"model_ema.{dotted[match[1]]}"
 
 
-def _section(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+def _section(checkpoint: Checkpoint, name: str) -> Json:
     section = checkpoint.config.get(name)
     return section if isinstance(section, dict) else {}

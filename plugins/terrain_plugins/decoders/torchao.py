@@ -3,10 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from terrain import Checkpoint, TerrainError, decoder
+from terrain import Checkpoint, Config, TerrainError, decoder
 from terrain_plugins.decoders._codes import (
     CURE,
     Scaled,
@@ -49,7 +47,7 @@ def torchao(checkpoint: Checkpoint) -> None:
         checkpoint.join(key, Scaled(codes.shape, dtype, codes, scale, block, error, zero), parts, name=name)
 
 
-def _header(checkpoint: Checkpoint, name: str) -> Mapping[str, Any]:
+def _header(checkpoint: Checkpoint, name: str) -> Config:
     try:
         return section(json.loads(section(checkpoint.config, "file_metadata")[name]))
     except (KeyError, TypeError, ValueError, RecursionError):

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from terrain import Checkpoint, File, Floats, Span, Tensor, TerrainError, unnest
 from terrain_plugins.formats._files import Window
 from terrain_plugins.formats._mosaic import Mosaic
 from terrain_plugins.formats._torch_objects import Objects
-from terrain_plugins.formats._unpickling import Shell, unpickle
+from terrain_plugins.formats._unpickling import Entries, Shell, unpickle
 
 Corner = tuple[int, ...]
 
@@ -24,7 +23,7 @@ class Chunk(Tensor):
     def read(self, rows: slice = slice(None)) -> Floats:
         return self._open().read(rows)
 
-    def read_stored(self, rows: slice = slice(None)) -> NDArray[Any]:
+    def read_stored(self, rows: slice = slice(None)) -> np.ndarray:
         return self._open().read_stored(rows)
 
     def spans(self) -> Iterator[Span]:
@@ -46,7 +45,7 @@ def read_distributed(index: File, files: Mapping[str, File]) -> Checkpoint:
         metadata = unpickle(stream).state
     places = _places(index, metadata["storage_data"], files)
     paths = metadata.get("planner_data") or {}
-    state: dict[str, Any] = {}
+    state: Entries = {}
     for key, entry in metadata["state_dict_metadata"].items():
         *outer, last = (name if isinstance(name, str) else f"{name:d}" for name in paths.get(key, [key]))
         inner = state
@@ -76,11 +75,10 @@ def _places(
     return places
 
 
-def _tensor(index: File, key: str, entry: dict[str, Any], places: dict[tuple[str, Corner], Span]) -> Tensor:
+def _tensor(index: File, key: str, entry: Entries, places: dict[tuple[str, Corner], Span]) -> Tensor:
     properties = entry["properties"].state
-    dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name.removeprefix(
-        "torch."
-    )
+    torch_type = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    dtype = torch_type.name.removeprefix("torch.")
     chunks = [(_counts(chunk.state["offsets"]), _counts(chunk.state["sizes"])) for chunk in entry["chunks"]]
     filled = [(corner, shape) for corner, shape in chunks if all(shape)]
     pieces = tuple(Chunk(shape, dtype, places[key, corner]) for corner, shape in filled)

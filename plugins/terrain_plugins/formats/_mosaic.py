@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from terrain import Floats, Tensor
 
@@ -20,10 +18,10 @@ class Mosaic(Tensor):
     def read(self, rows: slice = slice(None)) -> Floats:
         return self._assemble(rows, lambda piece, part: piece.read(part))
 
-    def read_stored(self, rows: slice = slice(None)) -> NDArray[Any]:
+    def read_stored(self, rows: slice = slice(None)) -> np.ndarray:
         return self._assemble(rows, lambda piece, part: piece.read_stored(part))
 
-    def _assemble(self, rows: slice, read: Callable[[Tensor, slice], NDArray[Any]]) -> NDArray[Any]:
+    def _assemble(self, rows: slice, read: Callable[[Tensor, slice], np.ndarray]) -> np.ndarray:
         start, shape = self.span(rows)
         if len(self.pieces) == 1:
             return read(self.pieces[0], rows)

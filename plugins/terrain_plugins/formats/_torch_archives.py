@@ -3,11 +3,11 @@
 import struct
 import zipfile
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from terrain import File, Span, TerrainError
 from terrain_plugins.formats._files import Inflated
-from terrain_plugins.formats._unpickling import Shell, unpickle
+from terrain_plugins.formats._unpickling import Shell, Unpickled, unpickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -40,7 +40,7 @@ class Storage(NamedTuple):
 class Archive:
     """A file's pickle, and the storage that each of its references stands for."""
 
-    content: Any
+    content: Unpickled
     storages: dict[Shell, Storage] = field(default_factory=dict)
     big_endian: bool = False
     has_constants: bool = False  # TorchScript keeps some tensors with its code

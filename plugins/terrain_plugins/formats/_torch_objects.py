@@ -2,16 +2,15 @@
 
 import math
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from terrain import Checkpoint, File, FileTensor, Floats, Span, Tensor, TerrainError, unnest
 from terrain_plugins.formats._files import ByteSwapped, Decoded
 from terrain_plugins.formats._torch_archives import Storage, open_archive, width
-from terrain_plugins.formats._unpickling import Shell, safe_key
+from terrain_plugins.formats._unpickling import Entries, Shell, Unpickled, safe_key
 
 _TYPES = re.compile(
     r"b?float(16|32|64)|float8_e(4m3fn|5m2|4m3fnuz|5m2fnuz|8m0fnu)|u?int(8|16|32|64)|bool|complex\d+"
@@ -64,7 +63,7 @@ class Objects:
         self.file, self.archive = file, open_archive(file)
         self.transposed: dict[Hashable, bool] = {}
 
-    def expand(self, value: Any) -> Any:
+    def expand(self, value: object) -> object:
         """A shell as a tensor, or as a container of further values. Anything else stays as it is."""
         if not isinstance(value, Shell):
             return value
@@ -113,7 +112,9 @@ class Objects:
             self.archive.storages[shell] = next(iter(inner.storages.values()))
         return self.archive.storages[shell]
 
-    def _view(self, span: Span, dtype: str, offset: Any, shape: Any, strides: Any, swapped: bool) -> Tensor:
+    def _view(
+        self, span: Span, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int], swapped: bool
+    ) -> Tensor:
         if not _TYPES.fullmatch(dtype):
             return _Unreadable((), "", f"has the type {dtype}, which is not read; {_DENSE}")
         numbers = [offset, *shape[:64], *strides[:64]]
@@ -145,7 +146,7 @@ class Objects:
         file = Decoded(self.file, _bytes(content))
         return self._view(Span(file, 0, file.size), dtype, 0, shape, strides, kind.state[1] == ">")
 
-    def _members(self, module: Shell, attributes: dict[Any, Any]) -> dict[Any, Any]:
+    def _members(self, module: Shell, attributes: Entries) -> Entries:
         """What the module's `state_dict` has, and its children. TorchScript keeps all as attributes."""
         members = attributes
         if "_parameters" in attributes:
@@ -163,7 +164,7 @@ class Objects:
         return members
 
 
-def _array_type(code: Any) -> str | None:
+def _array_type(code: object) -> str | None:
     """The name of a type of numbers. NumPy pickles its own as a code, and those of ml_dtypes as a class."""
     if isinstance(code, Shell):
         return code.name.rpartition(".")[2]
@@ -172,11 +173,11 @@ def _array_type(code: Any) -> str | None:
     return "float128" if code == "f16" else np.dtype(code).name
 
 
-def _is_dtensor(arguments: tuple[Any, ...]) -> bool:
+def _is_dtensor(arguments: tuple[Unpickled, ...]) -> bool:
     return len(arguments) > 1 and arguments[1].name.endswith(".DTensor")
 
 
-def _attributes(shell: Shell) -> dict[Any, Any]:
+def _attributes(shell: Shell) -> Entries:
     """An object with slots has its attributes in a pair of dicts."""
     states = shell.state if isinstance(shell.state, tuple) and len(shell.state) == 2 else [shell.state]
     if not all(state is None or isinstance(state, dict) for state in states):
@@ -184,7 +185,7 @@ def _attributes(shell: Shell) -> dict[Any, Any]:
     return {name: value for state in states for name, value in (state or {}).items()}
 
 
-def _mapping(value: Any) -> dict[Any, Any]:
+def _mapping(value: object) -> Entries:
     """The entries of a dict or an OrderedDict. Python 2 passed the latter a list of pairs."""
     if not isinstance(value, Shell):
         return value if isinstance(value, dict) else {}
@@ -192,7 +193,7 @@ def _mapping(value: Any) -> dict[Any, Any]:
     return {safe_key(key): item for key, item in pairs} | value.items
 
 
-def _bytes(value: Any) -> bytes:
+def _bytes(value: object) -> bytes:
     """Protocol 2 has no bytes, and writes them as text that `_codecs.encode` converts."""
     if isinstance(value, Shell):
         value = value.arguments[0] if value.arguments else b""
@@ -201,13 +202,13 @@ def _bytes(value: Any) -> bytes:
     return value.encode("latin-1") if isinstance(value, str) else bytes(value)
 
 
-def _records(content: dict[Any, Any]) -> dict[str, float]:
+def _records(content: Entries) -> dict[str, float]:
     """The plain numbers beside the weights, such as the step and the loss."""
     numbers = {name: n for name, n in content.items() if type(n) in (int, float) and abs(n) < 2**62}
     return {name: n for name, n in numbers.items() if isinstance(name, str)}
 
 
-def _plain_settings(value: Any) -> dict[str, int]:
+def _plain_settings(value: object) -> dict[str, int]:
     entries = _attributes(value) if isinstance(value, Shell) else _mapping(value)
     return {
         name: n for name, n in entries.items() if isinstance(name, str) and type(n) is int and abs(n) < 2**62

@@ -5,10 +5,16 @@ its memo, or hash nested tuples until the process hangs or dies.
 """
 
 import pickletools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from terrain import TerrainError
+
+# Whatever a pickle builds. Code takes it for what a sound file has there, and `File.parsing` reports the
+# exception that anything else raises.
+Unpickled: TypeAlias = Any
+Entries: TypeAlias = dict[Hashable, Unpickled]
 
 MOST_STEPS = 12_000_000  # a tensor takes about 35
 MOST_BYTES = 2**30  # torch keeps the values of tensors outside the pickle
@@ -30,13 +36,13 @@ class Shell:
     """
 
     name: str
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
-    items: dict[Any, Any] = field(default_factory=dict)
-    elements: list[Any] = field(default_factory=list)
+    arguments: tuple[Unpickled, ...] = ()
+    state: Unpickled = None
+    items: Entries = field(default_factory=dict)
+    elements: list[Unpickled] = field(default_factory=list)
 
 
-def unpickle(stream: IO[bytes], stored: list[Shell] | None = None) -> Any:
+def unpickle(stream: IO[bytes], stored: list[Shell] | None = None) -> Unpickled:
     """The next pickle of a stream. References to data outside it become shells, which join `stored`."""
     machine = _Machine([] if stored is None else stored)
     for step, (opcode, argument, _) in enumerate(pickletools.genops(_Bounded(stream))):  # type: ignore[arg-type]
@@ -68,12 +74,12 @@ class _Machine:
     """The pickle machine's stack, marks and memo. A malformed program raises IndexError or the like."""
 
     def __init__(self, stored: list[Shell]) -> None:
-        self.stack: list[Any] = []
-        self.below_marks: list[list[Any]] = []
-        self.memo: dict[int, Any] = {}
+        self.stack: list[Unpickled] = []
+        self.below_marks: list[list[Unpickled]] = []
+        self.memo: dict[int, Unpickled] = {}
         self.stored = stored
 
-    def run(self, opcode: str, argument: Any) -> None:
+    def run(self, opcode: str, argument: Unpickled) -> None:
         stack = self.stack
         match opcode:
             case "BINPUT" | "LONG_BINPUT" | "PUT":
@@ -104,7 +110,7 @@ class _Machine:
                 value = self._make(opcode, argument)  # which may change the stack that is on top
                 self.stack.append(value)
 
-    def _make(self, opcode: str, argument: Any) -> Any:
+    def _make(self, opcode: str, argument: Unpickled) -> Unpickled:
         if opcode in _LITERALS:
             return argument
         match opcode:
@@ -145,19 +151,19 @@ class _Machine:
                 return self.stored[-1]
         return _CONSTANTS[opcode]
 
-    def _pop(self, count: int) -> list[Any]:
+    def _pop(self, count: int) -> list[Unpickled]:
         return [self.stack.pop() for _ in range(count)][::-1]
 
-    def _pop_to_mark(self) -> list[Any]:
+    def _pop_to_mark(self) -> list[Unpickled]:
         values, self.stack = self.stack, self.below_marks.pop()
         return values
 
 
-def _entries(values: list[Any]) -> dict[Any, Any]:
+def _entries(values: list[Unpickled]) -> Entries:
     return dict(zip(map(safe_key, values[::2]), values[1::2], strict=True))
 
 
-def safe_key(key: Any) -> Any:
+def safe_key(key: object) -> Hashable:
     """A key that is cheap to hash, whatever the file made of it."""
     small_number = isinstance(key, int) and abs(key) < 2**60
     return key if small_number or isinstance(key, str | Shell) else Shell("key", (key,))

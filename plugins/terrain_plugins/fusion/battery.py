@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
+from terrain import Json
 from terrain_plugins.data.pairs import shuffled
 
 from .evaluation import DIRECTIONS, Report, evaluate, protocols
@@ -58,7 +58,7 @@ class Battery:
     text: Shape
     vision: Shape
 
-    def rows(self, name: str, run: Run, uses: list[tuple[str, str]]) -> Iterator[dict[str, Any]]:
+    def rows(self, name: str, run: Run, uses: list[tuple[str, str]]) -> Iterator[Json]:
         examples = shuffled(self.train.examples, seed=0)
         data = self.train.subset(examples[: max(2, round(run.share * len(examples)))])
         model = fit(run.recipe, data, self.text, self.vision, run.seed)
@@ -78,7 +78,7 @@ class Battery:
                     yield facts | {"experiment": experiment, "variant": variant, "protocol": protocol} | row
 
 
-def _measurements(report: Report) -> Iterator[dict[str, Any]]:
+def _measurements(report: Report) -> Iterator[Json]:
     for direction in DIRECTIONS:
         figures = report[direction]
         for statistic in (*figures["chance"], "median_rank"):

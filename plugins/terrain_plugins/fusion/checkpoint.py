@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
@@ -84,7 +83,7 @@ class Checkpoint:
     model: Model
     text: EncoderReference
     vision: EncoderReference
-    training: dict[str, Any]
+    training: terrain.Json
     """How the model was made, for the record."""
     training_images: frozenset[str]
 
@@ -143,12 +142,12 @@ def _staging(folder: Path) -> Iterator[Path]:
             yield draft
 
 
-def _read_json(path: Path) -> Any:
+def _read_json(path: Path) -> terrain.JsonValue:
     with blaming(path):
         return json.loads(read_text(path))
 
 
-def _read_config(folder: Path) -> Any:
+def _read_config(folder: Path) -> terrain.Json:
     config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else None
     if not isinstance(config, dict) or config.get("model_type") != MODEL_TYPE:
         raise terrain.TerrainError(f"{folder}: is not a fusion model; 'terrain fusion train' makes one")

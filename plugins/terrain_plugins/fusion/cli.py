@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 
@@ -56,7 +56,7 @@ def workspace_options(command: Command) -> Command:
     return device(cache(command))
 
 
-def _run(name: str, device: str, cache: Path, **options: Any) -> None:
+def _run(name: str, device: str, cache: Path, **options: object) -> None:
     from . import commands
 
     def work(device: str) -> None:
@@ -87,13 +87,13 @@ def fusion() -> None:
 @click.option("--max-images", type=click.IntRange(min=2), help="Train on a random sample of this size.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Seeds the weights and the batches.")
 @workspace_options
-def train(**options: Any) -> None:
+def train(device: str, cache: Path, **options: object) -> None:
     """Train a model on captioned images.
 
     CAPTIONS is COCO's JSON, a Flickr token file, or a CSV, TSV, JSONL or Parquet table with the columns
     `image` and `caption`.
     """
-    _run("train", **options)
+    _run("train", device, cache, **options)
 
 
 @fusion.command("eval")
@@ -102,9 +102,9 @@ def train(**options: Any) -> None:
 @click.option("--paper-protocol", is_flag=True, help="Add the paper's protocol and its control.")
 @json_option
 @workspace_options
-def evaluate(**options: Any) -> None:
+def evaluate(device: str, cache: Path, **options: object) -> None:
     """Measure retrieval on images that MODEL was not trained on."""
-    _run("score", **options)
+    _run("score", device, cache, **options)
 
 
 @fusion.command()
@@ -114,9 +114,9 @@ def evaluate(**options: Any) -> None:
 @click.option("--top", type=click.IntRange(min=1), default=10, help="How many pictures to list.")
 @json_option
 @workspace_options
-def search(**options: Any) -> None:
+def search(device: str, cache: Path, **options: object) -> None:
     """List the pictures under FOLDER that best match QUERY."""
-    _run("find", **options)
+    _run("find", device, cache, **options)
 
 
 @fusion.command()
@@ -141,8 +141,8 @@ def search(**options: Any) -> None:
 )
 @encoder_options
 @workspace_options
-def battery(**options: Any) -> None:
+def battery(device: str, cache: Path, out: Path, **options: object) -> None:
     """Run the paper's five experiments: seeds, losses, depth, data scale and transfer."""
-    if options["out"].exists():
-        raise terrain.TerrainError(f"{options['out']}: already exists; name a new file")
-    _run("run_battery", **options)
+    if out.exists():
+        raise terrain.TerrainError(f"{out}: already exists; name a new file")
+    _run("run_battery", device, cache, out=out, **options)

@@ -41,12 +41,12 @@ class Encoder:
         # A CPU is fastest when a batch's activations stay in its cache.
         self.batch_tokens = 800 if device == "cpu" else 16384
         self.files = terrain.Pretrained(source)
-        self.config: Any = self.files.config
+        self.config = self.files.config
         if self.config.is_encoder_decoder or not hasattr(self.config, "num_attention_heads"):
             raise self._unsuitable(f"'{self.config.model_type}' is not a single transformer encoder")
         if type(self.config) not in transformers.MODEL_MAPPING:
             raise self._unsuitable(f"transformers has no base model for '{self.config.model_type}'")
-        architecture: Any = transformers.MODEL_MAPPING[type(self.config)]
+        architecture: Any = transformers.MODEL_MAPPING[type(self.config)]  # a class, though not annotated so
         if architecture.main_input_name != self.input_name:
             raise self._unsuitable(f"it takes {architecture.main_input_name}")
         self.shape = Shape(self.config.hidden_size, self.config.num_hidden_layers)
@@ -56,12 +56,13 @@ class Encoder:
         return {self.shape.depth}
 
     @cached_property
-    def model(self) -> Any:
-        model: Any = self.files.module().base_model
+    def model(self) -> transformers.PreTrainedModel:
+        model = self.files.module().base_model
+        assert isinstance(model, transformers.PreTrainedModel)
         self._speed_up(model, fast_dtype(self.device))
         return model.to(self.device).eval()
 
-    def _speed_up(self, model: Any, dtype: torch.dtype) -> None:
+    def _speed_up(self, model: transformers.PreTrainedModel, dtype: torch.dtype) -> None:
         raise NotImplementedError
 
     def _unsuitable(self, reason: str) -> terrain.TerrainError:
@@ -88,7 +89,7 @@ class TextEncoder(Encoder):
     def token_layers(self) -> set[int]:
         return {self.shape.middle, self.shape.depth}
 
-    def _speed_up(self, model: Any, dtype: torch.dtype) -> None:
+    def _speed_up(self, model: transformers.PreTrainedModel, dtype: torch.dtype) -> None:
         """Only the products lose precision: on some captions BERT's last layers magnify rounding errors."""
         for module in model.modules():
             if isinstance(module, torch.nn.Linear):
@@ -111,7 +112,7 @@ class TextEncoder(Encoder):
 class ImageEncoder(Encoder):
     role, input_name = "vision", "pixel_values"
 
-    def _speed_up(self, model: Any, dtype: torch.dtype) -> None:
+    def _speed_up(self, model: transformers.PreTrainedModel, dtype: torch.dtype) -> None:
         if dtype == torch.bfloat16:  # float16 lacks the range for a ViT's outliers, and is left to autocast
             model.to(dtype)
             if self.device == "cpu":  # where the fused kernel is slower than plain products

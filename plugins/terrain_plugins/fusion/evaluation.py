@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from .losses import SIMPLEX_POINTS
 from .models.base import Embedding, Model
 from .ranking import best_ranks, summarise
 
-Report = dict[str, Any]
+Report = terrain.Json  # as `terrain fusion eval --json` prints it
 Chunks = Sequence[Embedding]
 CV_SAMPLES = 4000
 DIRECTIONS = ("text_to_image", "image_to_text")

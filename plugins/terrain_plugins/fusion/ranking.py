@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from terrain import Json
 
 CUTOFFS = (1, 5, 10)
 
@@ -23,7 +23,7 @@ def chance_of_recall(answers: Tensor, pool: int, cutoff: int) -> float:
     return float(1 - all_wrong.mean())
 
 
-def summarise(ranks: Tensor, answers: Tensor, pool: int) -> dict[str, Any]:
+def summarise(ranks: Tensor, answers: Tensor, pool: int) -> Json:
     return {
         **{f"r{cutoff}": float((ranks <= cutoff).double().mean()) for cutoff in CUTOFFS},
         "median_rank": float(ranks.double().quantile(0.5)),

@@ -1,9 +1,8 @@
 """Find, by the words in a module's name, the part of the config that describes it."""
 
 import re
-from typing import Any
 
-from terrain import Node
+from terrain import Json, Node
 
 _SYNONYMS = {
     **dict.fromkeys(["visual", "image", "img", "vit"], "vision"),
@@ -51,7 +50,7 @@ def section(node: Node, path: str, outer: str = "") -> tuple[Node, str]:
     return section(node.section("model_config"), path, kind) if "model_config" in inner else (node, kind)
 
 
-def _is_model(value: Any) -> bool:
+def _is_model(value: object) -> bool:
     if not isinstance(value, dict):
         return False
     return bool(value.get("model_type")) or any(_HEADS.fullmatch(str(key)) for key in value)
@@ -84,7 +83,7 @@ def describes(block: Node, width: int) -> bool:
     return block.stream.name != "" or width in numbers or not block.setting("hidden_size|d_model")
 
 
-def _of_layer(block: Node) -> dict[str, Any]:
+def _of_layer(block: Node) -> Json:
     """The settings in which this layer differs from the rest."""
     layers = block.setting("per_layer_config")
     if not isinstance(layers, dict):
@@ -93,6 +92,8 @@ def _of_layer(block: Node) -> dict[str, Any]:
     return next((value for value in own if isinstance(value, dict)), {})
 
 
-def _at(values: Any, index: int | None) -> Any:
-    known = isinstance(values, list | tuple) and index is not None and index < len(values)
-    return values[index] if known else None
+def _at(values: object, index: int | None) -> object:
+    """An item of a setting that is a list; None if there is no such item."""
+    if isinstance(values, list | tuple) and index is not None and index < len(values):
+        return values[index]
+    return None

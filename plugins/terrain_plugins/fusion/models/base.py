@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -36,7 +36,7 @@ class Model(nn.Module):
     joint = False
     """Whether the model was built to see a caption and an image in one pass."""
 
-    def __init__(self, text: Shape, vision: Shape, **options: Any) -> None:
+    def __init__(self, text: Shape, vision: Shape, **options: object) -> None:
         super().__init__()
         self.text_shape, self.vision_shape, self.options = text, vision, options
 

@@ -87,8 +87,9 @@ class Towers(Model):
             "text": packed(self.encode_text(text)),
             "images": {name: torch.cat([part[name] for part in parts]) for name in parts[0]},
         }
-        self.options["banks"] = {s: {n: list(t.shape) for n, t in sides[s].items()} for s in sides}
-        for side, shapes in self.options["banks"].items():
+        banks = {side: {name: list(t.shape) for name, t in bank.items()} for side, bank in sides.items()}
+        self.options["banks"] = banks
+        for side, shapes in banks.items():
             self.banks[side] = Bank(shapes).to(text.device)
             self.banks[side].load_state_dict(sides[side])
 

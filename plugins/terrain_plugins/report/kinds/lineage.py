@@ -1,9 +1,8 @@
 """The page of a lineage: each family's tree, and the coefficients of its merges."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from terrain import Result, format_number, format_percent
+from terrain import Json, Result, format_number, format_percent
 from terrain_plugins.report import Bar, Bars, Branch, Figure, Lines, Part, Series, Table, Tree, View
 
 
@@ -43,10 +42,10 @@ def page(result: Result) -> Iterator[Part]:
         yield Figure("merges", "Merges", "The weight of each parent.", [*map(_merge, found["merges"])])
 
 
-def _merge(merge: dict[str, Any]) -> View:
+def _merge(merge: Json) -> View:
     caption = f"The residual is {format_percent(merge['residual'])}."
     caption += "" if merge["explained"] else " These models do not explain it."
-    groups: dict[str, list[dict[str, Any]]] = {}
+    groups: dict[str, list[Json]] = {}
     for part in (part for part in merge["layers"] if part["layer"] is not None):
         groups.setdefault(
             " ".join(filter(None, [part["component"], part["stack"], part["kind"]])), []

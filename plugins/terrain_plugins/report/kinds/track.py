@@ -2,17 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 import terrain
-from terrain import History, Result, Row, format_number
+from terrain import History, Json, Result, Row, format_number
 
 from ..panels import Heat, Lines, Mark, Series
 from ..parts import Figure, Part, Table, View
+from ..sections import Finding
 
-Record = dict[str, Any]
 Key = tuple[str, str]
 # The label, the timeline's key, and whether the axis is logarithmic.
 CURVES = [
@@ -36,7 +35,7 @@ FIRST_MAPS = {
 
 def page(result: Result) -> Iterator[Part]:
     summary = terrain.summary(result)
-    lines, findings = summary["timeline"], [f for f in summary["findings"] if f["step"] is not None]
+    lines, findings = summary["timeline"], summary["findings"]
     yield Figure(
         "timeline",
         "The run over time",
@@ -67,11 +66,12 @@ def page(result: Result) -> Iterator[Part]:
     )
 
 
-def _curves(lines: Sequence[Record], findings: Sequence[Record]) -> Iterator[Lines]:
+def _curves(lines: Sequence[Json], findings: Sequence[Finding]) -> Iterator[Lines]:
     steps = [line["step"] for line in lines]
     at_step = defaultdict(list)
     for finding in findings:
-        at_step[finding["step"]].append(finding)
+        if finding["step"] is not None:
+            at_step[finding["step"]].append(finding)
     for title, name, logarithmic in CURVES:
         values = {line["step"]: (line[name] or None) if logarithmic else line[name] for line in lines}
         if any(value is not None for value in values.values()):
@@ -81,12 +81,12 @@ def _curves(lines: Sequence[Record], findings: Sequence[Record]) -> Iterator[Lin
             yield Lines(title, [series], "step", marks=marks, log_y=logarithmic)
 
 
-def _named(findings: Sequence[Record]) -> str:
+def _named(findings: Sequence[Finding]) -> str:
     more = f", and {len(findings) - 1} more" if findings[1:] else ""
     return f"{findings[0]['kind']} in {findings[0]['tensor']}{more}"
 
 
-def _map_view(result: Result, key: Key, findings: Sequence[Record]) -> View:
+def _map_view(result: Result, key: Key, findings: Sequence[Finding]) -> View:
     series = terrain.history(result, *key)
     matrices = [index for index, row in enumerate(series.rows) if len(series.latest.shape(row)) > 1]
     stacks: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -95,13 +95,13 @@ def _map_view(result: Result, key: Key, findings: Sequence[Record]) -> View:
         stacks[stack][layer].append(index)
     # A finding about a gain or a bias is marked at its layer too.
     places = {row.tensor: _place(row) for row in terrain.history(result, "motion", "change").rows}
-    panels = []
+    steps, panels = series.steps.tolist(), []
     for stack, layers in stacks.items():
         cells = defaultdict(list)
         for finding in findings:
             its_stack, layer = places.get(finding["tensor"], (None, ""))
-            if its_stack == stack and layer in layers and finding["step"] in series.steps:
-                cells[series.steps.tolist().index(finding["step"]), list(layers).index(layer)].append(finding)
+            if its_stack == stack and layer in layers and finding["step"] in steps:
+                cells[steps.index(finding["step"]), list(layers).index(layer)].append(finding)
         marks = [Mark(column, row, _named(found)) for (column, row), found in cells.items()]
         panels.append(_map(stack, series, layers, key, marks))
     known = [panel for panel in panels if np.isfinite(np.asarray(panel.z)).any()]
