@@ -5,15 +5,13 @@ The mutations run in one child process with capped memory. TERRAIN_MUTATIONS set
 
 import json
 import os
-import random
-import shutil
-import signal
-import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
+
+import terrain
+from checkpoints.mutations import assert_measured_or_refused, measure_mutants
 
 SECONDS, MEMORY = 20, 6 * 2**30
 ODD = [
@@ -86,31 +84,6 @@ def mutate(path, rng):
     path.write_bytes(raw)
 
 
-def run_mutations(count):
-    import resource
-
-    import terrain
-
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
-    originals, outcomes = sorted(Path("originals").glob("*/*")), Counter()
-    for seed in range(count):
-        rng = random.Random(seed)
-        file = rng.choice(originals)
-        print(f"seed {seed}: {file}", file=sys.stderr, flush=True)
-        folder = shutil.copytree(file.parent, f"mutant-{seed}")
-        mutate(Path(folder, file.name), rng)
-        signal.alarm(SECONDS)
-        try:
-            summary = terrain.summary(terrain.profile(folder, out=None, workers=1))
-            assert not summary["failures"], summary["failures"]
-            outcomes["measured"] += 1
-        except terrain.TerrainError as error:
-            assert "\n" not in terrain.plain(error)
-            outcomes["refused"] += 1
-        shutil.rmtree(folder)
-    print(json.dumps(outcomes))
-
-
 def write_originals():
     import diffusers
     import peft
@@ -153,11 +126,8 @@ def write_originals():
 def test_mutations_are_measured_or_refused():
     write_originals()
     count = int(os.environ.get("TERRAIN_MUTATIONS", 150))
-    child = subprocess.run([sys.executable, __file__, str(count)], capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr[-3000:]
-    print(outcomes := json.loads(child.stdout))
-    assert min(outcomes["measured"], outcomes["refused"]) > count / 10
+    assert_measured_or_refused(__file__, count)
 
 
 if __name__ == "__main__":
-    run_mutations(int(sys.argv[1]))
+    measure_mutants(mutate, lambda folder: terrain.profile(folder, out=None, workers=1), SECONDS, MEMORY)

@@ -5,22 +5,19 @@ They run in one child process with capped memory. TERRAIN_PICKLE_MUTATIONS sets 
 
 import argparse
 import io
-import json
 import os
 import pickle
 import pickletools
-import random
-import shutil
-import signal
-import subprocess
 import sys
 import zipfile
-from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+import terrain
+from checkpoints.mutations import assert_measured_or_refused, measure_mutants
 
 SECONDS, MEMORY = 10, 2 * 2**30
 ODD_VALUES = [
@@ -84,32 +81,6 @@ def mutate(path, rng):
         path.write_bytes(mutated(bytes(raw), rng))
 
 
-def run_mutations(count):
-    import resource
-
-    import terrain
-
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
-    originals, outcomes = sorted(Path("originals").glob("*/*")), Counter()
-    for seed in range(count):
-        rng = random.Random(seed)
-        file = rng.choice(originals)
-        print(f"seed {seed}: {file}", file=sys.stderr, flush=True)
-        folder = shutil.copytree(file.parent, f"mutant-{seed}")
-        mutate(Path(folder, file.name), rng)
-        signal.alarm(SECONDS)
-        try:
-            summary = terrain.summary(terrain.check(folder, workers=1))
-            assert not summary["failures"], summary["failures"]
-            outcomes["measured"] += 1
-        except terrain.TerrainError as error:
-            assert "\n" not in terrain.plain(error)
-            outcomes["refused"] += 1
-        shutil.rmtree(folder)
-    assert "torch" not in sys.modules
-    print(json.dumps(outcomes))
-
-
 def write_originals():
     import torch
     import torch.distributed.checkpoint as dcp
@@ -139,11 +110,9 @@ def write_originals():
 def test_mutated_pickles_are_measured_or_refused():
     write_originals()
     count = int(os.environ.get("TERRAIN_PICKLE_MUTATIONS", 200))
-    child = subprocess.run([sys.executable, __file__, str(count)], capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr[-3000:]
-    print(outcomes := json.loads(child.stdout))
-    assert min(outcomes["measured"], outcomes["refused"]) > count / 10
+    assert_measured_or_refused(__file__, count)
 
 
 if __name__ == "__main__":
-    run_mutations(int(sys.argv[1]))
+    measure_mutants(mutate, lambda folder: terrain.check(folder, workers=1), SECONDS, MEMORY)
+    assert "torch" not in sys.modules
