@@ -100,6 +100,7 @@ def compute(jobs: Sequence[Job], tell: Callable[[str], None]) -> dict[str, str]:
             job.run()
         except (TerrainError, OSError, MemoryError) as error:
             failures[job.command] = str(error) or "out of memory"
-            failed |= set() if job.models[1:] else {job.models[0].name}
+            if len(job.models) == 1:
+                failed.add(job.models[0].name)
             tell(f"  failed: {failures[job.command]}")
     return failures

@@ -30,9 +30,10 @@ def run(profiles: str | None, battery: str | None, compute: bool, as_json: bool,
     for why in audit.left_out:
         _tell(f"Left out: {why}")
     asks = bool(audit.jobs) and not compute and not as_json and at_a_terminal()
+    jobs = audit.jobs if compute else []
     if asks:
         show(audit)
-    jobs = audit.jobs if compute else _ask(audit.jobs) if asks else []
+        jobs = _ask(audit.jobs)
     failures = auditing.compute(jobs, _tell)
     audit = run_audit(folder, battery_file) if jobs else audit
 
@@ -68,10 +69,8 @@ def _ask(jobs: Sequence[Job]) -> Sequence[Job]:
 
 def _offer(audit: Audit) -> None:
     if audit.commands:
-        click.echo(
-            "\nTo measure the rest"
-            + (" (--compute runs the profiles and comparisons):" if audit.jobs else ":")
-        )
+        hint = " (--compute runs the profiles and comparisons)" if audit.jobs else ""
+        click.echo(f"\nTo measure the rest{hint}:")
         click.echo("\n".join(f"  {terrain.plain(command)}" for command in audit.commands))
 
 

@@ -33,12 +33,12 @@ class Stored:
     def covers(self, measure: Measure) -> bool:
         """A result made with `--only` or `--metrics` serves the claims whose rows it has in full."""
         metric, kinds = measure.statistic.partition(".")[0], measure.where["kind"]
-        only = self.result.only(metric)
+        needed, only = {kinds} if isinstance(kinds, str) else set(kinds), self.result.only(metric)
         return (
             metric in self.result.metadata["metrics"]
             and not any(m.get("layers") or m.get("view") == "folded" for m in self.result.metadata["models"])
             and f"metric {metric}" not in self.result.failures
-            and (not only or {*([kinds] if isinstance(kinds, str) else kinds)} <= {*only})
+            and (not only or needed <= set(only))
         )
 
     @property
@@ -118,9 +118,8 @@ class Evidence:
         for result in self._read(profiles):
             names = [identify(record, models) for record in result.metadata["models"][:2]]
             # Stacks that were paired by hand, or one model against itself, are not the paper's comparisons.
-            if len(found := frozenset(filter(None, names))) == len(names) and not result.metadata.get(
-                "stacks"
-            ):
+            found = frozenset(filter(None, names))
+            if len(found) == len(names) and not result.metadata.get("stacks"):
                 self._stored[found].append(Stored(result))
         if battery.exists():
             result = terrain.read(battery)
@@ -129,7 +128,7 @@ class Evidence:
             self._stored[frozenset([BATTERY])].append(Battery(result))
 
     def _read(self, folder: Path) -> Iterator[Result]:
-        """The newest first."""
+        """The folder's profiles, comparisons and probes, the newest first."""
         files = sorted(filter(Path.is_file, folder.glob("*.parquet")))
         for file in sorted(files, key=lambda file: -file.stat().st_mtime):
             try:

@@ -84,9 +84,8 @@ def reading(claim: Claim, parts: Sequence[Part], missing: Sequence[str]) -> str:
         return NOT_MEASURED
     if len(meeting) < (1 if claim.any else len(parts)):
         return NOT_REPRODUCED
-    return (
-        BEYOND if 2 * sum(part.beyond(claim.measure.side) for part in meeting) > len(meeting) else AT_CHANCE
-    )
+    beyond = [part for part in meeting if part.beyond(claim.measure.side)]
+    return BEYOND if len(beyond) > len(meeting) / 2 else AT_CHANCE
 
 
 def measure_all(measure: Measure, evidence: Evidence) -> list[Part]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from statistics import fmean
 
 from rich import box
@@ -24,6 +25,7 @@ RULE = (
     "A claim is reproduced if every model at hand meets the paper's figure within the tolerance. It is beyond "
     "chance if most of the values behind it are, on the side that the claim needs."
 )
+_number = partial(terrain.format_number, extra_digits=1)  # one more than the paper gives
 
 
 def as_data(audit: Audit) -> Json:
@@ -47,10 +49,6 @@ def _claim_data(judgement: Judgement) -> Json:
         "beside": {label: [asdict(part) for part in found] for label, found in judgement.beside.items()},
         "notes": judgement.notes,
     }
-
-
-def _number(value: float) -> str:
-    return f"{value:z.{4 if abs(value) < 10 else 1}f}".replace("-", "−")
 
 
 def _span(*values: float) -> str:
@@ -90,18 +88,19 @@ def _qualifiers(judgement: Judgement) -> Iterator[str]:
 
 def _beside(judgement: Judgement) -> Iterator[str]:
     for label, parts in judgement.beside.items():
-        named = [part.subject for part in parts] != list(judgement.claim.measure.on[:1]) or judgement.missing
-        each = (
-            f"{f'{p.subject} ' * bool(named)}{_number(p.value)} (chance {_number(p.chance)})" for p in parts
-        )
+        subjects = [part.subject for part in parts]
+        each = [f"{_number(part.value)} (chance {_number(part.chance)})" for part in parts]
+        if judgement.missing or subjects != list(judgement.claim.measure.on[:1]):  # it is not plain whose
+            each = [f"{subject} {figures}" for subject, figures in zip(subjects, each, strict=True)]
         yield f"{label[0].upper()}{label[1:]}: {', '.join(each)}."
 
 
 def _part_line(judgement: Judgement, part: Part) -> str:
     verb = "meets" if part.meets(judgement.claim) else "misses"
+    values = "values" if part.count > 1 else "value"
     return (
         f"{_names([part.subject])}: {_span(part.low, part.high)} {verb} the figure; chance is "
-        f"{_number(part.chance)}. Of {part.count} value{'s' * (part.count > 1)}, {part.above} above chance "
+        f"{_number(part.chance)}. Of {part.count} {values}, {part.above} above chance "
         f"and {part.below} below."
     )
 
