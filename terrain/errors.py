@@ -5,7 +5,11 @@ from difflib import get_close_matches
 
 
 class TerrainError(Exception):
-    """A fault in the input or the environment, explained in one line."""
+    """A fault in the input or the environment, explained in one line.
+
+    Example:
+        raise terrain.TerrainError(f"{key} has no scale; download the model again")
+    """
 
 
 def unknown(what: str, name: str, known: Iterable[str], advice: str = "") -> TerrainError:

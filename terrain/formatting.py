@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 
 from terrain.terminal import plain
 
@@ -11,27 +12,42 @@ _MARKUP = re.compile(r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])|(?<=:)/(?=/)|(?<
 
 
 def format_number(value: float | None, *, signed: bool = False, extra_digits: int = 0) -> str:
-    """Three decimals for cosines and shares, three digits for the rest, and a dash for None.
+    """Write a number as every screen and page does.
 
-    `signed` writes a plus too. `extra_digits` tells close values apart.
+    Args:
+        value: None stands for a number that is missing.
+        signed: Write a plus too.
+        extra_digits: More digits, to tell close values apart.
 
-    >>> format_number(0.99731), format_number(412.3), format_number(0.00012)
-    ('0.997', '412', '1.2e-4')
+    Returns:
+        Three decimals for cosines and shares, three digits for the rest, and a dash for None.
+
+    Example:
+        >>> terrain.format_number(0.99731), terrain.format_number(412.3), terrain.format_number(0.00012)
+        ('0.997', '412', '1.2e-4')
     """
     if value is None:
         return "–"
     size, sign = abs(value), "+" if signed else ""
     if size >= 1e5 or ROUNDING_ERROR < size < 5e-4:
         return _scientific(value, sign, 1 + extra_digits)
-    decimals = sum(size < limit for limit in (100, 10, 2))
+    decimals = sum(size < limit for limit in (100, 10, 2))  # none from 100 on, and three below 2
     return f"{value:{sign}z.{decimals + extra_digits}f}"
 
 
 def format_percent(share: float | None, *, signed: bool = False) -> str:
-    """A share as a percentage with at least two significant digits, so that only zero reads as zero.
+    """Write a share as a percentage.
 
-    >>> format_percent(0.1234), format_percent(0.000034), format_percent(0)
-    ('12.3%', '0.0034%', '0%')
+    Args:
+        share: 1 is the whole, and None is missing.
+        signed: Write a plus too.
+
+    Returns:
+        At least two significant digits, so that only zero reads as zero; a dash for None.
+
+    Example:
+        >>> terrain.format_percent(0.1234), terrain.format_percent(0.000034), terrain.format_percent(0)
+        ('12.3%', '0.0034%', '0%')
     """
     if share is None:
         return "–"
@@ -45,13 +61,27 @@ def format_percent(share: float | None, *, signed: bool = False) -> str:
 
 
 def escape_markdown(text: str) -> str:
-    """Text that Markdown shows as it is, in a table's cell too.
+    """Keep a user's text from being read as markup.
 
-    >>> print(escape_markdown("a|b *c*"))
-    a\\|b \\*c\\*
+    Args:
+        text: Such as a tensor's name.
+
+    Returns:
+        What Markdown shows as that text, in a table's cell too.
+
+    Example:
+        >>> print(terrain.escape_markdown("a|b *c*"))
+        a\\|b \\*c\\*
     """
     text = _MARKUP.sub(r"\\\g<0>", plain(text))
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def first_few(names: Iterable[str], most: int = 6) -> str:
+    """The first distinct names and a count of the rest, as in "a, b and 3 more"."""
+    distinct = list(dict.fromkeys(names))
+    rest = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + rest
 
 
 def _scientific(value: float, sign: str, decimals: int) -> str:

@@ -13,5 +13,6 @@ LONG_SIDE = 2**26
 
 
 def check(what: str, amount: int, limit: int) -> None:
+    """Refuse an amount past its limit. `what` opens the message, as in "the number of tensors"."""
     if amount > limit:
         raise TerrainError(f"{what} is {amount:,}, past terrain's limit of {limit:,}")

@@ -90,6 +90,7 @@ class Statistic:
 
     @property
     def is_skewed(self) -> bool:
+        """Whether its chance level and its summaries are medians."""
         return self.skewed or self.reciprocal
 
     def band(self, chance: float, chance_sd: float) -> tuple[float, float]:
@@ -97,13 +98,16 @@ class Statistic:
         least = max(self.least_effect * (abs(chance) if self.relative else 1), _ROUNDING)
         low, high = chance - SPREADS * chance_sd, chance + SPREADS * chance_sd
         if self.reciprocal:
-            low, high = chance**2 / high, chance**2 / low if low > 0 else math.inf
+            # The band is symmetric in 1/value, so its ends change places.
+            low, high = chance**2 / high, (chance**2 / low if low > 0 else math.inf)
         return min(low, chance - least), max(high, chance + least)
 
     def beyond(self, value: float, chance: float, chance_sd: float) -> int:
         """+1 above that band, −1 below it, and 0 inside."""
         low, high = self.band(chance, chance_sd)
-        return 1 if value > high else -1 if value < low else 0
+        if value > high:
+            return 1
+        return -1 if value < low else 0
 
 
 @dataclass(frozen=True)
@@ -144,6 +148,8 @@ class Undefined(Exception):
 
 @dataclass(frozen=True)
 class Metric:
+    """See `terrain.metric`, which makes one."""
+
     function: Callable[..., Iterable[Value]]
     on: str
     statistics: Mapping[str, Statistic]
@@ -173,6 +179,9 @@ def metric(
         on: The scope, which says what the function receives: a key of `SCOPES`, such as "matrix".
         by_default: If false, it runs only when `--metrics` names it.
         statistics: What it reports, by name.
+
+    Returns:
+        A decorator, whose result is what an entry point of `terrain.metrics` names.
 
     Example:
         @metric("matrix", rms=Statistic("The typical size of a weight"))

@@ -13,7 +13,7 @@ from terrain import formatting
 
 
 def test_the_examples_hold():
-    outcome = doctest.testmod(formatting)
+    outcome = doctest.testmod(formatting, extraglobs={"terrain": terrain})
     assert outcome.attempted and not outcome.failed
 
 

@@ -20,6 +20,9 @@ def or_on_cpu(work: Callable[[str], T], device: str, on_fallback: Callable[[str]
         device: What `pick_device` returned.
         on_fallback: Is told the cause.
 
+    Returns:
+        What `work` returns.
+
     Example:
         features = or_on_cpu(lambda device: encode(pictures, device), terrain.pick_device())
     """

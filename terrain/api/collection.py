@@ -73,7 +73,8 @@ class Collection:
         for origin, each in found.items():
             name, number = each.name, 0
             while counts[each.name] > 1 and name in taken:
-                name = f"{each.name}-{(number := number + 1)}"
+                number += 1
+                name = f"{each.name}-{number}"
             taken.add(name)
             named[origin] = replace(each, name=name, key=digest(each.key, name)[:16])
         return named
@@ -121,9 +122,8 @@ class Collection:
         facts: Json = model.record() | {"tied": {}, "skipped": {}, "head_sizes": {}, "places": []}
         if source := model.source:
             first = source.files[0]
-            facts["places"] = [
-                digest(place) for place in ([source.repo] if source.repo else [first, *first.parents][:5])
-            ]
+            places = [source.repo] if source.repo else [first, *first.parents[:4]]
+            facts["places"] = [digest(place) for place in places]
             home = source.folder.parent if source.name == source.folder.name else source.folder
             if found := run_and_step(source.name, source.repo or str(home)):
                 taken = replace(taken, run=digest(found[0]), step=found[1])

@@ -12,7 +12,7 @@ from terrain.api.keywords import ModelLike, check_keywords
 from terrain.api.keywords import Names as Names
 from terrain.errors import TerrainError, unknown
 from terrain.measure import Metric
-from terrain.model.layer_choice import Layers, Spans
+from terrain.model.layer_choice import LayerRanges, Layers
 from terrain.model.loading import Heads, Model, load
 from terrain.model.lora_loading import Sum
 from terrain.model.sites import KINDS
@@ -54,7 +54,7 @@ class Options:
         """From a verb's keyword arguments. A mistyped one gets a suggestion."""
         given = check_keywords(verb, given, {option.name: option.type for option in fields(cls)})
         layers = given.get("layers")
-        return cls(**{**given, "layers": None if layers is None else str(Spans.of(layers))})
+        return cls(**{**given, "layers": None if layers is None else str(LayerRanges.of(layers))})
 
     def load(self, model: "ModelLike | Sum", name: str | None = None, untrained: bool = False) -> Model:
         loaded = load(

@@ -91,6 +91,9 @@ class LowRankTensor(Update):
     """`scale · up @ down`, or its transpose if `flipped`. Metrics measure it without forming it at full size.
 
     `module` names the updated module in one way for all the layouts of a model, so that layers can be paired.
+
+    Example:
+        LowRankTensor((up.shape[0], down.shape[1]), down.dtype, up, down, scale=alpha / rank)
     """
 
     up: Tensor

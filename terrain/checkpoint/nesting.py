@@ -42,6 +42,9 @@ def unnest(content: object, expand: Callable[[object], object] = lambda value: v
             under the empty name adds nothing to its keys, and is taken as it is: so a module's child may be
             called `model`.
 
+    Returns:
+        The tensors, with the components and what was set aside.
+
     Example:
         unnest({"epoch": 3, "model": {"x.weight": tensor}}).tensors  # {"x.weight": tensor}
     """
@@ -175,7 +178,7 @@ def _flatten(value: Tree | Tensor, name: str) -> Iterator[tuple[str, Tensor | No
         yield name, None
     else:
         for part, inner in value.items():
-            yield from _flatten(inner, f"{name}.{part}" if name and part else name or part)
+            yield from _flatten(inner, ".".join(filter(None, [name, part])))
 
 
 def _add(

@@ -31,6 +31,9 @@ def file_format(
         rank: Where a folder holds a model in several formats, the lowest is read. safetensors has 10. Above
             50 is for exports, which are read only where there is nothing else.
 
+    Returns:
+        A decorator, whose result is what an entry point of `terrain.formats` names.
+
     Example:
         @file_format(magic=rb"RAW1", suffixes=["raw"])
         def raw(file):
@@ -59,6 +62,9 @@ def decoder(keys: str = "", *, stage: Stage = "codes") -> Callable[[Decode], Dec
         stage: When it runs. "codes" turns quantised values into real ones; "weights" joins real tensors, such
             as factors or a weight and its mask; "axes" puts the output axis first; "refusals" raises for what
             no decoder took. Within a stage, decoders run in the order of their names.
+
+    Returns:
+        A decorator, whose result is what an entry point of `terrain.decoders` names.
 
     Example:
         @decoder(r"\\.codes$")

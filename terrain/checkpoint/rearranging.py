@@ -10,7 +10,7 @@ from terrain.checkpoint.tensors import Floats, Tensor
 
 @dataclass(frozen=True, eq=False)
 class Rearranged(Tensor):
-    """`stored.reshape(split).transpose(axes).reshape(shape)`."""
+    """A tensor that reads as `stored.reshape(split).transpose(axes).reshape(shape)`."""
 
     stored: Tensor
     split: tuple[int, ...]
@@ -47,6 +47,9 @@ def rearranged(
         axes: The new order, as for `numpy.transpose`.
         split: A shape to give it before that.
         shape: A shape to give it afterwards.
+
+    Returns:
+        A tensor that reads the stored one, whole, and rearranges it.
 
     Example:
         rearranged(kernel, (3, 2, 0, 1))  # from [h, w, in, out] to [out, in, h, w]

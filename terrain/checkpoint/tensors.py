@@ -76,10 +76,12 @@ class Tensor(ABC):
 
     @property
     def size(self) -> int:
+        """The number of values that `read` gives."""
         return math.prod(self.shape)
 
     @property
     def parameters(self) -> int:
+        """The number of learned values: fewer than `size` where it is a product of factors."""
         return self.size
 
     @property

@@ -63,8 +63,7 @@ def _meaning(statistic: "Statistic") -> Iterator[str]:
 
 
 def _usage(name: str, metric: "Metric") -> Iterator[str]:
-    yield f"`terrain {metric.scope.command}` measures it" + (
-        "." if metric.by_default else f" with --metrics {name}."
-    )
+    option = "" if metric.by_default else f" with --metrics {name}"
+    yield f"`terrain {metric.scope.command}` measures it{option}."
     for setting, default in metric.settings.items():
         yield f"--set {name}.{setting}={str(default).lower()} is the default."

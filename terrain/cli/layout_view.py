@@ -1,9 +1,10 @@
 """What `terrain inspect` shows."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from terrain.aliases import Json
 from terrain.cli.screen import console, model_line, table, text
+from terrain.formatting import first_few
 from terrain.model.loading import Model
 
 
@@ -40,25 +41,19 @@ def print_layout(model: Model, everything: bool) -> None:
         [stack, kind, role, *_describe(group), *([group[0]["tensor"]] if everything else [])]
         for (stack, kind, role, _), group in groups.items()
     ]
-    header = [
-        "stack",
-        "kind",
-        "role",
-        "count",
-        "layers",
-        "shape",
-        "heads",
-        *(["tensor"] if everything else []),
-    ]
-    screen.print(table(header, sorted(rows, key=lambda row: [key[0] for key in groups].index(row[0]))))
+    header = ["stack", "kind", "role", "count", "layers", "shape", "heads"]
+    header += ["tensor"] if everything else []
+    stacks = [stack for stack, *_ in groups]
+    screen.print(table(header, sorted(rows, key=lambda row: stacks.index(row[0]))))
     if vectors := len(weights) - sum(map(len, groups.values())):
         screen.print(text(f"{vectors} vectors, such as biases and norm gains; --all lists them"))
     for alias, key in model.layout.tied.items():
         screen.print(text(f"tied: {alias} is {key}"))
-    reasons = Counter(reason.partition(",")[0] for reason in model.layout.skipped.values())
+    skipped = defaultdict(list)  # tensors with one cause share a line
     for key, reason in model.layout.skipped.items():
-        if others := 1 if everything else reasons.pop(reason.partition(",")[0], 0):
-            screen.print(text(f"skipped: {key}{f' and {others - 1} more' if others > 1 else ''}: {reason}"))
+        skipped[key if everything else reason.partition(",")[0]].append(key)
+    for keys in skipped.values():
+        screen.print(text(f"skipped: {first_few(keys, 1)}: {model.layout.skipped[keys[0]]}"))
 
 
 def _describe(group: list[Json]) -> list[str]:

@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from terrain.formatting import format_number
+from terrain.aliases import Json
+from terrain.formatting import first_few, format_number
 from terrain.terminal import plain
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -62,22 +63,20 @@ def sparkline(values: Sequence[float], least_range: float, width: int = 6) -> st
     return "".join(_BARS[round((mean - low) / span * (len(_BARS) - 1))] for mean in means)
 
 
-def model_line(model: dict[str, object], advise: bool = True) -> Text:
+def model_line(model: Json, advise: bool = True) -> Text:
     """A model's name, and what was read."""
     files, adapters, parameters = model["files"], model["adapters"], model["parameters"]
-    assert isinstance(files, list) and isinstance(adapters, dict) and isinstance(parameters, int)
     facts = [f"{count(parameters)} parameters" + (" in a low-rank update" if model["update"] else "")]
     facts += ["freshly initialised"] if model["untrained"] else []
     facts += ["norms folded in"] if model.get("view") == "folded" else []
     facts += [f"layers {model['layers']} only"] if model.get("layers") else []
     facts += [f"adapter {', '.join(adapters)}"] if adapters else []
-    facts += [files[0] + (f" and {len(files) - 1} more" if files[1:] else "")] if files else []
-    facts += [f"{len(v)} {k}" for k in ("tied", "skipped") if isinstance(v := model[k], dict) and v]
+    facts += [first_few(files, 1)] if files else []
+    facts += [f"{len(model[state])} {state}" for state in ("tied", "skipped") if model[state]]
     line = text(model["name"], "bold") + text("  " + " · ".join(facts), "not bold")
-    warnings = model.get("warnings")
-    for warning in warnings if isinstance(warnings, list) else ():
+    for warning in model.get("warnings") or ():
         line.append(f"\n{plain(warning)}", "not bold yellow")
-    if isinstance(inferred := model.get("inferred_heads"), list) and inferred:
+    if inferred := model.get("inferred_heads"):
         line.append(
             f"\nThe head count ({', '.join(map(str, inferred))}) is inferred from a published model of these "
             "shapes. If this one differs, give --heads.",

@@ -171,7 +171,8 @@ def mean_cell(rows: Sequence[Row], statistic: Statistic) -> Text:
     if not rows:
         return text("")
     group = beside_chance(rows)
-    lean = "↑" if 2 * group["above"] > len(rows) else "↓" if 2 * group["below"] > len(rows) else " "
+    arrows = {"↑": group["above"], "↓": group["below"]}
+    lean = next((arrow for arrow, beyond in arrows.items() if beyond > len(rows) / 2), " ")
     least = 4 * statistic.least_effect * (abs(group["value"]) if statistic.relative else 1)
     value, chance = number(group["value"]), number(group["chance"])
     if lean != " ":

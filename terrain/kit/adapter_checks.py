@@ -8,8 +8,9 @@ from difflib import get_close_matches
 from functools import cached_property
 
 from terrain.checkpoint.tensors import Checkpoint
+from terrain.formatting import first_few
 from terrain.kit.adapter_attempts import attempt_adapter, located
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
+from terrain.kit.outcomes import Verdict, failed, not_checked, passed
 from terrain.kit.sample_models import Replica, SampleModel, replica
 from terrain.model.adapter import Adapter
 from terrain.model.sites import Mismatch, Site
@@ -55,13 +56,13 @@ def keys(trial: Trial) -> Verdict:
     if attempt.stacks and not any(attempt.stacks.values()):
         lists = (name.partition(".N")[0] for name in trial.unclaimed if ".N" in name)
         return failed(
-            f"there are no numbered layers under {some(attempt.stacks)}. "
-            f"Give `layers` one of: {some(lists) or '(the checkpoint has none)'}"
+            f"there are no numbered layers under {first_few(attempt.stacks)}. "
+            f"Give `layers` one of: {first_few(lists) or '(the checkpoint has none)'}"
         )
     for needed, free in ((attempt.needed, trial.unclaimed), (attempt.needed_norms, trial.unclaimed_vectors)):
         if needed:
             name = pattern(needed[0])
-            nearest = some(get_close_matches(name, free, n=3, cutoff=0)) or "none"
+            nearest = first_few(get_close_matches(name, free, n=3, cutoff=0)) or "none"
             return failed(f"there is no tensor {name}. The nearest unclaimed names are: {nearest}")
     # Other names may be absent, as a gate is from an ungated MLP, unless they look like a slip.
     absent = set(map(pattern, attempt.missed)) - set(map(pattern, attempt.found))
@@ -78,8 +79,8 @@ def keys(trial: Trial) -> Verdict:
     if not attempt.error and not isinstance(trial.layout, str) and not trial.layout.adapters:
         return failed(
             "terrain would not choose this adapter: it finds no attention, convolution or MLP in a layer. "
-            f"It misses {some(sorted(absent)) or 'nothing'}; "
-            f"the checkpoint has {some(trial.unclaimed) or 'no more'}"
+            f"It misses {first_few(sorted(absent)) or 'nothing'}; "
+            f"the checkpoint has {first_few(trial.unclaimed) or 'no more'}"
         )
     return passed(f"{len(attempt.found)} tensors found")
 
@@ -114,11 +115,11 @@ def heads(trial: Trial) -> Verdict:
     if uncounted := [site for site in blocks if not site.heads]:
         if not trial.checkpoint.config:
             return not_checked("there is no config, and the adapter knows no head count without one")
-        stated = some(key for key in trial.checkpoint.config if "head" in key)
+        stated = first_few(key for key in trial.checkpoint.config if "head" in key)
         return failed(
             f"{uncounted[0].address('q')} has no head count. {advice}. The config has: {stated or 'none'}"
         )
-    return passed(some(map(_heads, blocks)))
+    return passed(first_few(map(_heads, blocks)))
 
 
 def _heads(site: Site) -> str:
@@ -131,7 +132,7 @@ def addresses(trial: Trial) -> Verdict:
     items = [item for site in trial.sites for item in site.items()]
     for address, count in Counter(address for address, _ in items).items():
         if count > 1:
-            names = some(weight.key for at, weight in items if at == address)
+            names = first_few(weight.key for at, weight in items if at == address)
             return failed(
                 f"{count} weights are at {address}: {names}. "
                 "Give each its own stack, layer, role or expert, or pass `cross=True`"
@@ -150,7 +151,7 @@ def unclaimed(trial: Trial) -> Verdict:
     """Lists the matrices that will be measured without a role. That is allowed."""
     if not trial.unclaimed:
         return passed("every matrix has a role")
-    return passed(f"measured without a role: {some(trial.unclaimed, 12)}")
+    return passed(f"measured without a role: {first_few(trial.unclaimed, 12)}")
 
 
 STRUCTURE: list[Callable[[Trial], Verdict]] = [keys, shapes, heads, addresses, unclaimed]
@@ -187,7 +188,8 @@ def _behaviour(plugin: Plugin[Adapter], small: Replica, trial: Trial) -> Iterato
 
     if trial.checkpoint is not small.checkpoint:
         trial = Trial(plugin, small.checkpoint)
-        for verdict in (check(trial) for check in (keys, shapes)):
+        for check in (keys, shapes):
+            verdict = check(trial)
             if verdict.status == "failed":
                 # Other names may be another library's layout; other sizes are no excuse.
                 status = failed if trial.attempt.found and keys(trial).status == "passed" else not_checked

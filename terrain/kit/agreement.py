@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
+from terrain.formatting import first_few
+from terrain.kit.outcomes import Verdict, failed, not_checked, passed
 from terrain.kit.tracing import Attended, Projection, Trace
 from terrain.model.sites import Site
 
@@ -123,7 +124,7 @@ def _at_step(site: Site, views: dict[str, np.ndarray], trace: Trace, step: int) 
         return passed("")
     if any(np.array_equal(weight, views["o"].T) for _, weight in outputs):
         return failed(f"o ({site.weights['o'].key}) {_TRANSPOSE}")
-    names = some(name for name, _ in outputs)
+    names = first_few(name for name, _ in outputs)
     return failed(f"o ({site.weights['o'].key}) does not give the module's output; it applies {names}")
 
 
@@ -149,7 +150,7 @@ def _diagnose(site: Site, module: "_Module", views: dict[str, np.ndarray], role:
         advice = "It is interleaved by head: take `w.reshape(heads, 3, -1, width)[:, i].reshape(-1, width)`"
     return failed(
         f"{subject} does not give the module's {_NOUNS[role]}. Their heads are blocks of {size} rows "
-        f"that start at {some(map(str, rows), 4)} in {name}, seen as [out, in]. {advice}"
+        f"that start at {first_few(map(str, rows), 4)} in {name}, seen as [out, in]. {advice}"
     )
 
 

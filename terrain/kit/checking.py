@@ -23,11 +23,19 @@ _KINDS = (Format, Decoder, Adapter, Metric)
 
 
 def check(plugin: Target, *models: object) -> Report:
-    """Check a plugin: the object, its installed name, its package's name, or a `.py` file.
+    """Test a plugin against its contract, as `terrain plugin check` does.
 
-    An adapter is tried on each of `models`: a preset, Hub id, path, config, module, state dict or `headers`.
-    Without any, it is tried on the library's default config for each model type that it declares.
-    A format is tried on paths of its files, and a decoder on checkpoints in its layout.
+    Args:
+        plugin: The object, its installed name, its package's name, or a `.py` file.
+        models: What to try it on. For an adapter: presets, Hub ids, paths, configs, modules, state dicts or
+            `headers`; by default, the library's config for each model type that it declares. For a format,
+            paths of its files; for a decoder, checkpoints in its layout.
+
+    Returns:
+        The outcome of each check. A failure raises nothing until `require` is called.
+
+    Example:
+        kit.check("codegen", {"model_type": "codegen"}).require("attention")
     """
     return Report(outcomes(find(plugin), models))
 

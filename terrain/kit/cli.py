@@ -45,5 +45,6 @@ def check(targets: tuple[str, ...], models: tuple[str, ...], as_json: bool) -> N
     found = [plugin for target in targets for plugin in checking.find(target)]
     plugins = found or [plugin for plugin, *_ in checking.installed()]
     outcomes = checking.outcomes(plugins, models)
-    if (view.print_json if as_json else view.print_outcomes)(outcomes).failures:
+    report = view.print_json(outcomes) if as_json else view.print_outcomes(outcomes)
+    if report.failures:
         click.get_current_context().exit(1)

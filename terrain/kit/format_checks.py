@@ -13,7 +13,8 @@ from terrain.checkpoint.opening import open_stored, read_with, run_decoders
 from terrain.checkpoint.plugins import STAGES, Decoder
 from terrain.checkpoint.tensors import Checkpoint, Tensor
 from terrain.errors import TerrainError, first_line
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
+from terrain.formatting import first_few
+from terrain.kit.outcomes import Verdict, failed, not_checked, passed
 from terrain.model.adapter import presets
 from terrain.registry import Plugin, plugins
 from terrain.sources.formats import Format
@@ -97,9 +98,9 @@ def check_decoder(plugin: Plugin[Decoder], model: object) -> Checks:
     lost = sorted(before.tensors.keys() - after.tensors.keys() - after.skipped.keys())
     codes = [key for key, tensor in made.items() if tensor.roundoff is None]
     if lost:
-        yield "accounts", failed(f"neither kept nor set aside: {some(lost)}")
+        yield "accounts", failed(f"neither kept nor set aside: {first_few(lost)}")
     elif codes:
-        yield "accounts", failed(f"{some(codes)} would be refused as codes; define `roundoff`")
+        yield "accounts", failed(f"{first_few(codes)} would be refused as codes; define `roundoff`")
     else:
         yield "accounts", passed("every stored tensor is kept, joined or set aside")
     yield "rows", _rows(made)
@@ -154,7 +155,9 @@ def _rows(tensors: Mapping[str, Tensor]) -> Verdict:
         whole = tensor.read()
         if whole.shape != tensor.shape or whole.dtype not in (np.float32, np.float64):
             return f"`read` gives {whole.dtype} {list(whole.shape)}, not floats of shape {list(tensor.shape)}"
-        for rows in (slice(0, 1), slice(1, 4), slice(len(whole) // 2, None)) if tensor.shape else ():
+        if not tensor.shape:
+            return None
+        for rows in (slice(0, 1), slice(1, 4), slice(len(whole) // 2, None)):
             part = tensor.read(rows)
             if part.shape != whole[rows].shape or not np.allclose(part, whole[rows], 1e-5, 1e-12, True):
                 return f"the rows from {rows.start} on differ from those of the whole"

@@ -9,11 +9,12 @@ from types import ModuleType
 import numpy as np
 
 from terrain.aliases import Json
+from terrain.formatting import first_few
 from terrain.kit import activation_cases, metric_cases
 from terrain.kit.activation_cases import ActivationCase
 from terrain.kit.adapter_attempts import located
 from terrain.kit.metric_cases import Case
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
+from terrain.kit.outcomes import Verdict, failed, not_checked, passed
 from terrain.measure import SPREADS, SYMMETRIES, Metric, Statistic
 
 DRAWS = 48
@@ -41,11 +42,11 @@ def statistics(metric: Metric) -> Verdict:
     rows = [row for case in _cases(metric).ordinary(metric.on) for row in _rows(metric, case)]
     if missing := metric.statistics.keys() - {row["statistic"] for row in rows}:
         return failed(
-            f"it never yields {some(sorted(missing))}. Yield a `Value` for each, or do not declare it"
+            f"it never yields {first_few(sorted(missing))}. Yield a `Value` for each, or do not declare it"
         )
     if not any("value" in row or "values" in row for row in rows):
         return failed("every value is null on ordinary input. Give each `Value` a finite number")
-    return passed(some(metric.statistics))
+    return passed(first_few(metric.statistics))
 
 
 def deterministic(metric: Metric) -> Verdict:
@@ -116,7 +117,9 @@ def invariance(metric: Metric) -> Verdict:
                 return failed(
                     f"{symmetry} changes {difference}, on {case.name}. Take it out of `unchanged_by`"
                 )
-    return passed("; ".join(f"{symmetry}: {some(names, 3)}" for symmetry, names in declared.items() if names))
+    return passed(
+        "; ".join(f"{symmetry}: {first_few(names, 3)}" for symmetry, names in declared.items() if names)
+    )
 
 
 def _measurements(rows: list[Json], statistics: list[str]) -> list[Json]:
@@ -143,7 +146,7 @@ def chance(metric: Metric) -> Verdict:
     for (name, _), rows in draws.items():
         if len(rows) > 1 and (problem := _against_chance(metric.statistics[name], *np.array(rows).T)):
             return failed(f"over {DRAWS} draws of {random(metric.on, 0).name}, {name} {problem}")
-    return passed(f"{DRAWS} Gaussian draws agree for {some(name for name, _ in draws)}")
+    return passed(f"{DRAWS} Gaussian draws agree for {first_few(name for name, _ in draws)}")
 
 
 def _against_chance(statistic: Statistic, *columns: np.ndarray) -> str | None:

@@ -1,6 +1,5 @@
 """What checks report."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -24,15 +23,13 @@ def not_checked(message: str) -> Verdict:
     return Verdict("not checked", message)
 
 
-def some(names: Iterable[str], most: int = 6) -> str:
-    """The first few distinct names, and how many more there are."""
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
-
-
 @dataclass(frozen=True)
 class Outcome:
-    """One check of one plugin. `model` is what an adapter was tried on."""
+    """One check of one plugin. `model` is what an adapter was tried on.
+
+    Example:
+        [outcome.message for outcome in kit.check("bert") if outcome.status != "passed"]
+    """
 
     kind: str
     plugin: str
@@ -43,6 +40,7 @@ class Outcome:
 
     @property
     def subject(self) -> str:
+        """What was checked, as in "adapter bert on model"."""
         return f"{self.kind} {self.plugin}" + (f" on {self.model}" if self.model else "")
 
     def __str__(self) -> str:
@@ -50,10 +48,15 @@ class Outcome:
 
 
 class Report(list[Outcome]):
-    """Outcomes, in the order in which the checks ran."""
+    """Outcomes, in the order in which the checks ran.
+
+    Example:
+        kit.check("bert").require("attention")
+    """
 
     @property
     def failures(self) -> list[Outcome]:
+        """The outcomes that failed. One that is "not checked" is not among them."""
         return [outcome for outcome in self if outcome.status == "failed"]
 
     def require(self, *checks: str) -> None:

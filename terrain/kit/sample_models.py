@@ -36,7 +36,18 @@ class _Header(Tensor):
 
 
 def headers(shapes: Mapping[str, Sequence[int]], config: Config | None = None) -> Checkpoint:
-    """A model for `check` that is only names and shapes, so that a test needs no weights and no network."""
+    """Make a model that is only names and shapes, so that a test needs no weights and no network.
+
+    Args:
+        shapes: Each tensor's shape, by its stored name.
+        config: The model's config, if it has one.
+
+    Returns:
+        What `check` takes as a model.
+
+    Example:
+        kit.check(my_adapter, kit.headers({"blocks.0.up.weight": [32, 8], "blocks.0.down.weight": [8, 32]}))
+    """
     return Checkpoint({key: _Header(tuple(s), "float32") for key, s in shapes.items()}, dict(config or {}))
 
 

@@ -23,7 +23,8 @@ def print_outcomes(outcomes: Iterable[Outcome]) -> Report:
     for subject, group in groupby(outcomes, lambda outcome: outcome.subject):
         rows = []
         for (status, message), alike in groupby(group, lambda outcome: (outcome.status, outcome.message)):
-            report += (same := list(alike))
+            same = list(alike)
+            report += same
             names = ", ".join(outcome.check for outcome in same)
             rows.append([text(f"  {status}", _STYLES[status]), names, message])
         screen.print(text(subject, "bold"), table(["", "", ""], rows), text(""))
@@ -41,13 +42,8 @@ def print_json(outcomes: Iterable[Outcome]) -> Report:
 def print_package(package: Package) -> None:
     source = package.folder / package.source
     marks = f"; {package.marks} lines marked CONFIRM need your eye" if package.marks else ""
-    check = [
-        "terrain",
-        "plugin",
-        "check",
-        str(source),
-        *(["--model", package.model] if package.model else []),
-    ]
+    check = ["terrain", "plugin", "check", str(source)]
+    check += ["--model", package.model] if package.model else []
     install = ["pip", "install", "-e", ("" if package.folder.is_absolute() else "./") + str(package.folder)]
     click.echo(plain(f"Wrote {package.folder}. Edit {source}{marks}. Then:"))
     for command in (check, install, ["pytest", str(package.folder)]):

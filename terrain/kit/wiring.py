@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed, some
+from terrain.formatting import first_few
+from terrain.kit.outcomes import Verdict, failed, not_checked, passed
 from terrain.kit.tracing import Normed, Projection, Trace
 from terrain.model.sites import Site, Weight
 from terrain.model.spaces import Norm
@@ -34,9 +35,9 @@ def wiring(sites: Sequence[Site], trace: Trace) -> Verdict:
         return not_checked(trace.error or "no matrix with a norm took part in the run")
     message = f"{checked} matrices have the module's own norms on both sides"
     if unreached:
-        message += f". The run did not use: {some(unreached, 3)}"
+        message += f". The run did not use: {first_few(unreached, 3)}"
     if unfolded := list(_without_norms(sites)):
-        message += f". No norms are named for: {some(unfolded, 3)}"
+        message += f". No norms are named for: {first_few(unfolded, 3)}"
     return passed(message)
 
 

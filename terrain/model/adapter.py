@@ -13,6 +13,8 @@ Describe = Callable[[Node], Iterable[Site]]
 
 @dataclass(frozen=True)
 class Adapter:
+    """See `terrain.adapter`, which makes one."""
+
     function: Describe
     model_types: Collection[str]
     presets: Mapping[str, Preset]
@@ -28,10 +30,16 @@ def adapter(
 ) -> Callable[[Describe], Adapter]:
     """Make an adapter of a function that yields the sites of a model.
 
-    `model_types` are the configs' `model_type` or `_class_name` that it was written for. `components` maps
-    key prefixes of files that hold several models to a name, or to None for a copy that is not measured.
-    A `general` adapter tests the config's types itself, tower by tower. It gives way to one that declares the
-    model's type, and goes before those that only know its names.
+    Args:
+        model_types: Each `model_type` or `_class_name` of a config that it was written for.
+        presets: Short names for published models.
+        components: For files that hold several models: the name that a key prefix stands for, or None for a
+            copy that is not measured.
+        general: It tests the config's types itself, tower by tower. It gives way to an adapter that declares
+            the model's type, and goes before those that only know its names.
+
+    Returns:
+        A decorator, whose result is what an entry point of `terrain.adapters` names.
 
     Example:
         @terrain.adapter("my_model")

@@ -67,11 +67,12 @@ class Branch:
 
     @property
     def names(self) -> list[str]:
-        """Those of the children."""
+        """The names of the children."""
         return [name for name in self.tree if name]
 
     @property
     def numbers(self) -> list[int]:
+        """The children's names that are numbers, in ascending order."""
         return sorted({int(name) for name in self.tree if name and is_number(name)})
 
     @property
@@ -82,7 +83,7 @@ class Branch:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of `weight`, or () if there is none."""
+        """The shape of `weight`, or () if there is none."""
         return self.weight.shape if self.weight else ()
 
     @property

@@ -17,13 +17,13 @@ _SPAN = re.compile(r"(-?[0-9]{1,6})(?:-(-?[0-9]{1,6}))?")
 
 
 @dataclass(frozen=True)
-class Spans:
+class LayerRanges:
     """Runs of layers, each with its first and its last. A negative number counts from the end of its stack."""
 
     runs: tuple[tuple[int, int], ...]
 
     @classmethod
-    def of(cls, layers: int | str | Iterable[int]) -> "Spans":
+    def of(cls, layers: int | str | Iterable[int]) -> "LayerRanges":
         """From "0-3,7,-1", a number, or several. Neighbouring numbers are joined, so a choice has one name."""
         runs = _runs(layers)
         if not runs:
@@ -54,7 +54,7 @@ class Spans:
             if not found:
                 deepest = max(map(max, stacks.values()), default=None)
                 has = "it has no numbered layers" if deepest is None else f"its layers are 0 to {deepest}"
-                raise TerrainError(f"there is no layer {Spans((run,))}; {has}")
+                raise TerrainError(f"there is no layer {LayerRanges((run,))}; {has}")
             chosen |= found
         return frozenset(chosen)
 
@@ -69,9 +69,8 @@ def _runs(layers: int | str | Iterable[int]) -> list[tuple[int, int]]:
             runs.append((int(span[1]), int(span[2] or span[1])))
         return runs
     numbers = list(layers) if isinstance(layers, Iterable) else [layers]
-    if any(
-        isinstance(n, bool) or not isinstance(n, Integral) for n in numbers
-    ):  # a mask is no list of layers
+    # A mask of booleans is no list of layers.
+    if any(isinstance(n, bool) or not isinstance(n, Integral) for n in numbers):
         return []
     return [(int(n), int(n)) for n in numbers]
 

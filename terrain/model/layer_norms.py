@@ -91,7 +91,8 @@ class Layer:
         if role is None or role not in self.gains:
             return Norm()
         gain = self.gains[role]
-        return norm_of(self.kind, gain) if gain is None or gain else Norm()
+        missing = gain is not None and not gain
+        return Norm() if missing else norm_of(self.kind, gain)
 
     def _on_result(self, block: str) -> Norm | None:
         norm, scale = self._optional(_ON_RESULT.get(block)), self.gains.get(_SCALES.get(block, ""))

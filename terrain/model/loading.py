@@ -14,10 +14,11 @@ from terrain.checkpoint.opening import open_memory, open_source
 from terrain.checkpoint.tensors import Checkpoint, Floats
 from terrain.errors import TerrainError
 from terrain.files import digest
+from terrain.formatting import first_few
 from terrain.model.adapter import Adapter, presets
 from terrain.model.arrays import find, head_of
 from terrain.model.building import initialise
-from terrain.model.layer_choice import Layers, Place, Spans
+from terrain.model.layer_choice import LayerRanges, Layers, Place
 from terrain.model.layout import Layout, describe
 from terrain.model.lora_loading import (
     UpdatedSource,
@@ -48,7 +49,7 @@ class Model:
     heads: Heads
     update: bool
     untrained: str | None = None  # the seed and libraries that initialised it, if it has no trained weights
-    layers: Spans | None = None  # those to measure, if not all
+    layers: LayerRanges | None = None  # those to measure, if not all
     folded: bool = False
 
     def __repr__(self) -> str:
@@ -81,12 +82,12 @@ class Model:
             return self
         try:
             layout = self.layout.folded() if view == "folded" else self.layout
-            spans = None if layers is None else Spans.of(layers)
-            if spans:
-                spans.places(layout.sites)
+            ranges = None if layers is None else LayerRanges.of(layers)
+            if ranges:
+                ranges.places(layout.sites)
         except TerrainError as error:
             raise TerrainError(f"{self.name}: {error}") from error
-        model = replace(self, layout=layout, layers=spans, folded=view == "folded")
+        model = replace(self, layout=layout, layers=ranges, folded=view == "folded")
         return replace(model, name=self.name + model._selection.replace(" ", "-")) if rename else model
 
     def weight(
@@ -142,7 +143,7 @@ class Model:
             "name": self.name,
             "origin": self.origin,
             "fingerprint": self.fingerprint,
-            "repo": None if isinstance(source, UpdatedSource) else source and source.repo,
+            "repo": source.repo if source and not isinstance(source, UpdatedSource) else None,
             "revision": source and source.revision,
             "files": [file.name for file in source.files] if source and not self.untrained else [],
             "untrained": bool(self.untrained),
@@ -166,7 +167,7 @@ class Model:
 def _undecided(keys: Sequence[str]) -> list[str]:
     if not keys:
         return []
-    named = ", ".join(keys[:4]) + (f" and {len(keys) - 4:,} more" if keys[4:] else "")
+    named = first_few(keys, 4)
     return [f"Nothing shows which axis holds the outputs of {named}, so only the values are checked."]
 
 

@@ -10,7 +10,7 @@ from terrain.checkpoint.lora import Update
 from terrain.checkpoint.tensors import Checkpoint, Tensor
 from terrain.errors import TerrainError
 from terrain.model.layout import Layout
-from terrain.model.lora_rearranging import Rearranged
+from terrain.model.lora_rearranging import Piecewise
 from terrain.model.sites import Address, Weight
 
 Piece = tuple[Weight, Weight]  # a view of the base, and the view of the LoRA that belongs there
@@ -108,7 +108,7 @@ class _Merger:
         self._untie(merged, set(copies.values()), [tensors[key] for key in plan.new])
         updates = [(target, tensors[key]) for key, target in plan.whole.items() if key not in copies]
         for target, pieces in plan.pieces.items():
-            updates.append((target, Rearranged(merged.tensors[target].shape, "float32", tuple(pieces))))
+            updates.append((target, Piecewise(merged.tensors[target].shape, "float32", tuple(pieces))))
         for target, update in updates:
             assert isinstance(update, Update)
             twins = [] if target in copies.values() else self._twins(target) - {*copies.values()}

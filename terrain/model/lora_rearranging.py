@@ -13,7 +13,7 @@ from terrain.model.views import Arithmetic, Index, View, through
 
 
 @dataclass(frozen=True, eq=False)
-class Rearranged(Update):
+class Piecewise(Update):
     """Each piece is a view of the base's tensor, and the view of an update that is added there."""
 
     pieces: tuple[tuple[Weight, Weight], ...] = field(repr=False)  # there may be one for each expert

@@ -32,11 +32,11 @@ class Match:
 
     @cached_property
     def merit(self) -> tuple[bool, bool, bool, int, bool, int, bool]:
-        """First a draft, the config's own adapter, a general one, that which explains most, an outside one."""
+        """Of two matches that share a tensor, the one with the higher merit is used."""
         matrices = {w.key for site in self.sites for w in site.weights.values() if w.is_matrix}
         outside = self.plugin.package != OWN_PACKAGE
         return (
-            self.plugin.package == "draft",
+            self.plugin.package == "draft",  # the user's own file
             self.declared,
             self.plugin.value.general,
             len(matrices),

@@ -54,11 +54,10 @@ class _Plan:
         """The piece that holds a byte."""
         pieces = self.by_file.get(file, [])
         after = bisect_right(pieces, offset, key=lambda piece: piece.offset)
-        return (
-            pieces[after - 1]
-            if after and offset < pieces[after - 1].offset + pieces[after - 1].length
-            else None
-        )
+        if not after:
+            return None
+        piece = pieces[after - 1]
+        return piece if offset < piece.offset + piece.length else None
 
     def take(self, piece: Span) -> Bytes:
         """A piece's bytes. The pieces after it are asked for, and old ones are let go."""

@@ -13,7 +13,9 @@ from terrain.sources.source import Source
 def companions(source: Source, names: Sequence[str]) -> Iterator[Path]:
     """Those of these files that the model has: the ones on disk first, and then any that the Hub gives."""
     yield from (source.folder / name for name in names if (source.folder / name).is_file())
-    for name in reversed(names) if source.repo and not source.warnings else ():
+    if not source.repo or source.warnings:  # a warning means that the Hub could not be asked
+        return
+    for name in reversed(names):
         with suppress(TerrainError), _fetched(source, name) as path:
             yield path
 
@@ -21,12 +23,12 @@ def companions(source: Source, names: Sequence[str]) -> Iterator[Path]:
 @contextmanager
 def _fetched(source: Source, name: str) -> Iterator[Path]:
     """A streamed model leaves nothing in the Hub cache, so its file lasts only as long as the block."""
-    from terrain.sources.hub import _download
+    from terrain.sources.hub import download_file
     from terrain.sources.remote import RemoteFile
 
     place = str(source.repo), str(source.revision), "/".join(filter(None, [source.subfolder, name]))
     if not source.streamed:
-        yield _download(*place)
+        yield download_file(*place)
         return
     file = RemoteFile(*place)
     limits.check(f"the size of {file}", file.size, limits.JSON_BYTES)

@@ -117,7 +117,7 @@ def _list(repo: str, ref: str) -> tuple[str, dict[str, int]]:
 
 def _read_json(repo: str, commit: str, name: str, download: Download) -> Json:
     if download != "stream" or (_snapshot(repo, commit) / name).is_file():
-        return read_json(_download(repo, commit, name))
+        return read_json(download_file(repo, commit, name))
     file = RemoteFile(repo, commit, name)
     return parse_json(str(file), file.size, lambda: file.read(0, file.size).tobytes())
 
@@ -135,7 +135,7 @@ def _download_weights(source: Source, sizes: Mapping[str, int]) -> None:
             "Add --stream to read it without storing it, or point HF_HUB_CACHE at another disk"
         )
     for name in names:
-        _download(repo, commit, name)
+        download_file(repo, commit, name)
 
 
 def _in_cache(snapshot: Path, name: str, size: int) -> bool:
@@ -144,6 +144,7 @@ def _in_cache(snapshot: Path, name: str, size: int) -> bool:
     return any(copy.is_file() and copy.stat().st_size == size for copy in copies)
 
 
-def _download(repo: str, commit: str, name: str) -> Path:
+def download_file(repo: str, commit: str, name: str) -> Path:
+    """One file's place in the Hub cache, into which it is fetched if need be."""
     with explained(repo):
         return Path(hf_hub_download(repo, name, revision=commit))

@@ -38,7 +38,9 @@ def resolve(
     spec, _, pinned = text.partition("@")
     revision = pinned or revision
     preset = presets.get(spec.lower())
-    if os.path.exists(path) and not (preset and path.is_dir() and not any(map(is_weights, os.listdir(path)))):
+    # A folder without weights does not hide the preset of its name.
+    means_preset = preset and os.path.isdir(path) and not any(map(is_weights, os.listdir(path)))
+    if os.path.exists(path) and not means_preset:
         if not (path := path / (subfolder or "")).exists():
             raise TerrainError(f"no such folder: {path}")
         return from_path(path, component)

@@ -86,7 +86,11 @@ class File(ABC):
 
 @dataclass(frozen=True, repr=False)
 class LocalFile(File):
-    """A file on a disk."""
+    """A file on a disk.
+
+    Example:
+        terrain.LocalFile(Path("model.safetensors")).read_header(0, 8)
+    """
 
     path: Path
 
@@ -123,7 +127,12 @@ class DistantFile(File):
 
 
 class Span(NamedTuple):
-    """A range of a file's bytes."""
+    """A range of a file's bytes.
+
+    Example:
+        def spans(self):
+            yield terrain.Span(self.file, self.offset, self.length)
+    """
 
     file: File
     offset: int

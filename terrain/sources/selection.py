@@ -178,7 +178,8 @@ def _sets(names: set[str]) -> list[str]:
     for name in _without_exports(sorted({_SHARD.sub("", name) for name in unindexed if is_weights(name)})):
         if name not in members:
             sets.append(name)
-            members.update((gathered(name, names) or (None, ()))[1])
+            if together := gathered(name, names):
+                members.update(together[1])
     return sets
 
 

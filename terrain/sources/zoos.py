@@ -20,7 +20,9 @@ def models_in(path: Path, depth: int = _DEPTH) -> list[Path]:
     files = [path / name for name in entries if is_weights(name) and (path / name).is_file()]
     is_model = any(name in entries for name in CONFIGS) and bool(files)
     found = [path] if _is_one_model(files) or (is_model and len(files) == 1) else files
-    for name in entries if depth else ():
+    if not depth:
+        return found
+    for name in entries:
         if (path / name).is_dir() and (not is_model or _STEP.search(name)):
             found += models_in(path / name, depth - 1)
     return found
@@ -35,6 +37,5 @@ def run_and_step(name: str, home: str) -> tuple[str, int] | None:
 def _is_one_model(files: list[Path]) -> bool:
     """Shards, and copies in other types or formats, are one model. Files of two names are two."""
     stems = {re.sub(r"-\d+-of-\d+", "", file.stem) for file in files}
-    return any(stem.partition(".")[0] in (*STANDARD_NAMES, "consolidated") for stem in stems) or len(
-        stems
-    ) == 1 < len(files)
+    has_standard_name = any(stem.partition(".")[0] in (*STANDARD_NAMES, "consolidated") for stem in stems)
+    return has_standard_name or (len(files) > 1 and len(stems) == 1)

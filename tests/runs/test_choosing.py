@@ -16,7 +16,7 @@ from terrain import Statistic, TerrainError, Value, metric
 from terrain.api.keywords import Keywords
 from terrain.api.options import Options
 from terrain.cli.summary_view import print_summary
-from terrain.model.layer_choice import Spans
+from terrain.model.layer_choice import LayerRanges
 from terrain.model.sites import Site
 
 METRICS = "spectrum,decorrelation,qk,health,composition"
@@ -38,8 +38,8 @@ def test_chosen_layers_have_the_rows_of_a_whole_run(model, layers, wanted):
 @given(st.lists(st.integers(-8, 7), min_size=1))
 def test_a_choice_of_layers_has_one_name_and_survives_it(layers):
     sites = [Site("stack", "mlp", number, {}) for number in range(8)]
-    spans = Spans.of(layers)
-    assert spans == Spans.of(layers[::-1]) == Spans.of(str(spans))
+    spans = LayerRanges.of(layers)
+    assert spans == LayerRanges.of(layers[::-1]) == LayerRanges.of(str(spans))
     assert {layer for _, _, layer in spans.places(sites)} == {number % 8 for number in layers}
 
 

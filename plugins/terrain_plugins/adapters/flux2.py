@@ -33,7 +33,9 @@ def flux2(model: Node) -> Iterator[Site]:
 def single(layer: Node) -> Iterator[Site]:
     """One matrix holds the rows of Q, K, V, the gate and `up`, and another the columns of O and `down`."""
     fused, output = layer["attn.to_qkv_mlp_proj|linear1"].weight, layer["attn.to_out|linear2"].weight
-    width = fused.shape[-1] if fused else output.shape[0] if output else 0
+    width = output.shape[0] if output else 0  # a LoRA may update either matrix alone
+    if fused:
+        width = fused.shape[-1]
     q, k, v = fused[: 3 * width].split(3)
     gate, up = fused[3 * width :].split(2)
     q_norm = layer["attn.norm_q|norm.query_norm.scale"].weight

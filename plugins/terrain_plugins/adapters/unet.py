@@ -101,4 +101,6 @@ def head_count(layer: Node, level: int) -> int | None:
     width, context = key.shape[:2] if key and key.is_matrix else (0, 0)
     if width not in (320, 384, 640, 768, 1280, 1536) or layer.foreign:
         return None
-    return 8 if context == 768 else width // 64 if context in (1024, 1280, 2048) else None
+    if context == 768:
+        return 8
+    return width // 64 if context in (1024, 1280, 2048) else None

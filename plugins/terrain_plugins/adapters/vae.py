@@ -30,9 +30,8 @@ def vae(model: Node) -> Iterator[Site]:
         levels = [*half["down_blocks|down"], middle, *half["up_blocks"], *reversed([*half["up"]])]
         layers, blocks = count(), count()
         for level in levels:
-            for resnet in (
-                [level["block_1"], level["block_2"]] if "block_1" in level else level["resnets|block"]
-            ):
+            resnets = [level["block_1"], level["block_2"]] if "block_1" in level else level["resnets|block"]
+            for resnet in resnets:
                 last = resnet.at(stack, next(layers))
                 yield from residual_block(last, trunk)
                 trunk = after_block(last, trunk)

@@ -37,7 +37,8 @@ class Experts:
 
     def apart(self, flipped: bool, split: bool) -> Iterator[tuple[str, Update]]:
         """Each expert's update, by the name of its module. With `split`, a fused gate is one of its own."""
-        half = self.product[flipped] // 2
+        outputs = self.product[1] if flipped else self.product[0]
+        half = outputs // 2
         rows = {self.parameter: slice(None)}
         if split and self.parameter == "gate_up_proj":
             rows = {"gate_proj": slice(half), "up_proj": slice(half, None)}

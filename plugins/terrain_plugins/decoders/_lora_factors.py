@@ -171,11 +171,8 @@ class Factors:
 
     def _pair(self, left: str, right: str) -> tuple[Tensor, Tensor]:
         up, down = self._tensor(left), self._tensor(right)
-        if (
-            len(down.shape) < 2
-            or len(up.shape) < 2
-            or (up.shape[1], math.prod(up.shape[2:])) != (down.shape[0], 1)
-        ):
+        are_matrices = len(up.shape) > 1 and len(down.shape) > 1
+        if not are_matrices or up.shape[1] != down.shape[0] or math.prod(up.shape[2:]) != 1:
             raise TerrainError(
                 f"the LoRA factor {self.keys[right]} {list(down.shape)} has no partner of a matching shape: "
                 f"{self.keys[left]} is {list(up.shape)}"

@@ -109,7 +109,9 @@ def unet_position(module: str, blocks: int = 2) -> str:
     if not (match := _LDM_BLOCK.fullmatch(name)):
         return _flat(_ENDS).get(name, name)
     path, number, member, rest = match[1], int(match[2] or 0), int(match[3]), match[4]
-    level, index = divmod(number - (path == "input"), blocks + 1)
+    if path == "input":
+        number -= 1  # its block 0 is the first convolution
+    level, index = divmod(number, blocks + 1)
     block = {"input": f"down_blocks_{level}", "output": f"up_blocks_{level}"}.get(path, "mid_block")
     if rest in ("op", "conv"):
         return f"{block}_{'downsamplers' if path == 'input' else 'upsamplers'}_0_conv"

@@ -81,7 +81,9 @@ class Settings:
     def parameters(self, module: str) -> list[str]:
         """The parameters of a module that `target_parameters` names."""
         targets = self.get(module, "target_parameters")
-        split = (str(target).rpartition(".") for target in (targets if isinstance(targets, list) else ()))
+        if not isinstance(targets, list):
+            return []
+        split = (str(target).rpartition(".") for target in targets)
         return [name for owner, _, name in split if f".{module}".endswith(f".{owner or 'experts'}")]
 
     def copies(self, module: str) -> bool:

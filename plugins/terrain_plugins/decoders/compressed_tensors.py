@@ -25,10 +25,10 @@ def compressed_tensors(checkpoint: Checkpoint) -> None:
     tensors = checkpoint.tensors
     declared = settings(checkpoint).get("quant_method") == "compressed-tensors"
     for match in checkpoint.matching(r"(.*weight)(_packed)?"):
-        key, name = match[0], match[1]
-        # Other tools put two codes in an int8 under the same names, so the config has to vouch for these.
-        ours = tensors[key].dtype == "int32" if match[2] else declared and tensors[key].dtype == "int8"
-        if not ours or f"{name}_scale" not in tensors:
+        key, name, is_packed = match[0], match[1], bool(match[2])
+        if not is_packed and not declared:  # other tools put two codes in an int8 under the same names
+            continue
+        if tensors[key].dtype != ("int32" if is_packed else "int8") or f"{name}_scale" not in tensors:
             continue
         weight = _describe(checkpoint, tensors[key], name)
         if weight is None:

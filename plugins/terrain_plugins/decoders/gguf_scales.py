@@ -7,8 +7,9 @@ from terrain_plugins.decoders._codes import Scaled, block_of, misfit, section
 @decoder(r"\.scale$")
 def gguf_scales(checkpoint: Checkpoint) -> None:
     """Multiply each `NAME.weight` of a GGUF file by its `NAME.scale`."""
-    header = section(checkpoint.config, "gguf")
-    for match in checkpoint.matching(r"(.*)\.scale") if header else ():
+    if not (header := section(checkpoint.config, "gguf")):
+        return
+    for match in checkpoint.matching(r"(.*)\.scale"):
         key = f"{match[1]}.weight"
         weight, scale = checkpoint.tensors.get(key), checkpoint.tensors[match[0]]
         if not weight or len(weight.shape) < 2:

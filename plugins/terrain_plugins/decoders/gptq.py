@@ -50,11 +50,11 @@ class Grouped(Tensor):
 
     @abstractmethod
     def codes(self, outputs: slice) -> Codes:
-        """`[outputs, inputs]`."""
+        """The unpacked codes of a range of outputs, as `[outputs, inputs]`."""
 
     @abstractmethod
     def zero_points(self) -> Codes:
-        """`[groups, outputs]`."""
+        """The code that stands for zero, as `[groups, outputs]`."""
 
     @property
     def roundoff(self) -> float:

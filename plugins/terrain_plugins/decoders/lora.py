@@ -267,5 +267,7 @@ class _Adapted:
             for n in self.shapes
         ]
         resnets = [int(match[1]) + 1 for match in found if match and match[1]]
+        if resnets:
+            return max(resnets)
         resamplers = [int(match[2]) - 1 for match in found if match and match[2]]
-        return max(resnets, default=0) or max(min(resamplers, default=2), 1)
+        return max(min(resamplers, default=2), 1)

@@ -2,7 +2,8 @@
 
 import re
 
-from terrain import Checkpoint, Json, TerrainError, decoder, rearranged
+from terrain import Checkpoint, TerrainError, decoder, rearranged
+from terrain_plugins.decoders._codes import section
 
 _LLAMA_NAMES = {
     r"^tok_embeddings\.": "model.embed_tokens.",
@@ -28,7 +29,7 @@ _LLAMA_SETTINGS = {
 @decoder(r"attention\.wq\.", stage="axes")
 def meta_llama(checkpoint: Checkpoint) -> None:
     """Meta's and Mistral's names, with the two rotary halves of each head of Q and K interleaved."""
-    params = _section(checkpoint, "params") or _section(checkpoint, "model_args")
+    params = section(checkpoint.config, "params") or section(checkpoint.config, "model_args")
     names = {key: checkpoint.names.get(key, key).removeprefix("_orig_mod.") for key in checkpoint.tensors}
     query = next((key for key, name in names.items() if name == "layers.0.attention.wq.weight"), None)
     heads = params.get("n_heads", checkpoint.config.get("num_attention_heads"))
@@ -40,19 +41,15 @@ def meta_llama(checkpoint: Checkpoint) -> None:
     size = rows // heads
     for key, name in names.items():
         tensor = checkpoint.tensors[key]
-        if (
-            re.fullmatch(r"layers\.\d+\.attention\.w[qk]\.(weight|bias)", name)
-            and tensor.shape
-            and tensor.size
-        ):
+        is_rotated = re.fullmatch(r"layers\.\d+\.attention\.w[qk]\.(weight|bias)", name)
+        if is_rotated and tensor.shape and tensor.size:
             if not size or tensor.shape[0] % size:
                 raise TerrainError(f"the rows of {key} are not whole heads of {size}")
             split = (tensor.shape[0] // size, size // 2, 2, tensor.size // tensor.shape[0])
             checkpoint.tensors[key] = rearranged(tensor, (0, 2, 1, 3), split=split, shape=tensor.shape)
-        for pattern, replacement in (
-            _LLAMA_NAMES.items() if name.startswith(("layers.", "tok_", "output.", "norm.")) else ()
-        ):
-            name = re.sub(pattern, replacement, name)
+        if name.startswith(("layers.", "tok_", "output.", "norm.")):
+            for pattern, replacement in _LLAMA_NAMES.items():
+                name = re.sub(pattern, replacement, name)
         checkpoint.names[key] = name
     if "rope.freqs" in checkpoint.tensors:
         checkpoint.set_aside("rope.freqs", "rotary frequencies, not a weight")
@@ -73,7 +70,7 @@ def nanogpt(checkpoint: Checkpoint) -> None:
         for match in checkpoint.matching(re.escape(first[1]) + r"\d+\.(attn|mlp)\.c_(attn|proj|fc)\.weight"):
             if len(tensors[match[0]].shape) == 2:
                 tensors[match[0]] = rearranged(tensors[match[0]], (1, 0))
-        if heads := _section(checkpoint, "model_args").get("n_head"):
+        if heads := section(checkpoint.config, "model_args").get("n_head"):
             checkpoint.config = {"model_type": "gpt2", "n_head": heads} | checkpoint.config
 
 
@@ -89,8 +86,3 @@ def moving_average(checkpoint: Checkpoint) -> None:
             checkpoint.set_aside(match[0], "a setting of the moving average")
         elif match[1] in dotted:
             checkpoint.names[match[0]] = f"model_ema.{dotted[match[1]]}"
-
-
-def _section(checkpoint: Checkpoint, name: str) -> Json:
-    section = checkpoint.config.get(name)
-    return section if isinstance(section, dict) else {}

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 Reader = Callable[[str], Tensor]
 """Gives one item's tensor for a field's name."""
 
-CLASS, MEAN = 0, 1
+MEAN = 1  # along the third axis of `pooled`, after the class token
 
 
 @dataclass(frozen=True)

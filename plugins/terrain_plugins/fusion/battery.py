@@ -20,7 +20,7 @@ DATA_SHARES = (1 / 30, 1 / 12, 1 / 6, 1 / 3, 1.0)
 
 @dataclass(frozen=True)
 class Run:
-    """One training."""
+    """One training of a recipe, on a `share` of the images."""
 
     recipe: PaperRecipe
     seed: int = 0

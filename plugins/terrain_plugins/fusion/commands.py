@@ -49,7 +49,8 @@ class Workspace:
     ) -> tuple[list[Example], bool]:
         """One part of a data set and True, or all of it and False if it has no split."""
         captions = read_captions(file)
-        if selection := splits.select(captions, file, part, names) if part else None:
+        selection = splits.select(captions, file, part, names) if part else None
+        if selection:
             captions, origin = selection
             note(f"Taking the {part} images from {origin}")
         examples, skipped = gather(captions, images)

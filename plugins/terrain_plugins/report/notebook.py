@@ -18,7 +18,10 @@ from .zoo import overview
 
 @dataclass(frozen=True, repr=False)
 class Chart:
-    """One figure of a report. As the last value in a notebook's cell it shows with its menus, offline."""
+    """One figure of a report. As the last value in a notebook's cell it shows with its menus, offline.
+
+    >>> figures("t5-small")["heads"].menu
+    """
 
     subject: str
     figure: Figure
@@ -61,11 +64,16 @@ class Chart:
 
 
 def figures(*results: Given) -> dict[str, Chart]:
-    """The figures of one result, or those that set several side by side, by name.
+    """Get a report's figures without writing it.
 
-    `results` are what `write_report` takes: results, files, folders or names in `profiles/`.
+    Args:
+        results: What `write_report` takes: results, files, folders or names in `profiles/`.
 
-    >>> figures("t5-small")["heads"].plot("ov · positivity", "decoder attention")
+    Returns:
+        The figures of one result, or those that set several side by side, by name.
+
+    Example:
+        figures("t5-small")["heads"].plot("ov · positivity", "decoder attention")
     """
     chosen = gather(results, on_skip=lambda message: None)
     label, first = next(iter(chosen.items()))

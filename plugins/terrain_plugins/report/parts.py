@@ -52,6 +52,7 @@ class Figure:
 
     @property
     def shown(self) -> list[View]:
+        """The views that have panels."""
         return [view for view in self.views if view.panels]
 
 

@@ -26,12 +26,9 @@ def page(result: Result) -> Iterator[Part]:
 
 
 def _sides(row: Row) -> tuple[Layer, Layer]:
-    return (row.model, row.stack, row.layer, row.tensor), (
-        row.other_model,
-        row.other_stack,
-        row.other_layer,
-        row.other_tensor,
-    )
+    first = row.model, row.stack, row.layer, row.tensor
+    second = row.other_model, row.other_stack, row.other_layer, row.other_tensor
+    return first, second
 
 
 def _map(result: Result, metric: str) -> Iterator[View]:

@@ -93,13 +93,15 @@ def section(label: str, result: Result) -> Section:
     made, kind = Section(label), result.metadata["command"]
     try:
         _open_with_the_answer(made, result)
-        page = terrain.page_of(kind)
-        if page is None:
+        if page := terrain.page_of(kind):
+            for part in cast(Iterable[Part], page(result)):
+                if isinstance(part, Figure) and kind not in CHECKED_KINDS:
+                    drawn_views(
+                        part, label
+                    )  # a plugin's faulty panel fails here, and not with the whole page
+                made.add(part)
+        else:
             made.trouble = f"No plugin draws results of `{kind}`. The CSV report has their rows."
-        for part in cast(Iterable[Part], page(result)) if page else ():
-            if isinstance(part, Figure) and kind not in CHECKED_KINDS:
-                drawn_views(part, label)  # a plugin's faulty panel fails here, and not with the whole page
-            made.add(part)
     except Exception as error:
         made.trouble = without_folders(f"This page is not whole: {type(error).__name__}: {error}")
     made.answers = made.answers or [f"A result of `{kind}`"]

@@ -24,12 +24,19 @@ def write_report(
     format: str | None = None,
     on_skip: Tell = lambda message: None,
 ) -> Path:
-    """Write one report of results, files, folders or names in `profiles/`, and return its path.
+    """Write one report, as `terrain report` does.
 
-    `out` is a file or a folder, by default `reports/`. `format` is "html", "md" or "csv", by default as `out`
-    ends. `on_skip` is told of each file in a folder that is not a result, and of each page that is not whole.
+    Args:
+        results: `Result` objects, files, folders, or names in `profiles/`. By default, all of that folder.
+        out: A file or a folder, by default `reports/`.
+        format: "html", "md" or "csv", by default as `out` ends.
+        on_skip: Is told of each file in a folder that is not a result, and of each page that is not whole.
 
-    >>> write_report("t5-small", "bert-large", out="two.html")
+    Returns:
+        The report's path.
+
+    Example:
+        write_report("t5-small", "bert-large", out="two.html")
     """
     target = FOLDER if out is None else Path(out).expanduser()
     is_folder = out is None or target.is_dir() or os.fspath(out).endswith(("/", os.sep))

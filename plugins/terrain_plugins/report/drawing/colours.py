@@ -28,7 +28,7 @@ SERIES = {
     "#5d6b7a": "#a4b1bf",
 }
 DARK_TWINS = dict(THEME.values()) | SERIES
-PAPER, CARD, INK, FAINT, RULE, _, ALARM, LOW, HIGH, LEVEL = (light for light, _ in THEME.values())
+PAPER, CARD, INK, FAINT, RULE, _, _, LOW, HIGH, LEVEL = (light for light, _ in THEME.values())
 
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "star")
 _GOLDEN_TURN = 0.381966  # of the colour wheel: no multiple of it comes back to the start

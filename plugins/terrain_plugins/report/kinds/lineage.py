@@ -46,10 +46,10 @@ def _merge(merge: Json) -> View:
     caption = f"The residual is {format_percent(merge['residual'])}."
     caption += "" if merge["explained"] else " These models do not explain it."
     groups: dict[str, list[Json]] = {}
-    for part in (part for part in merge["layers"] if part["layer"] is not None):
-        groups.setdefault(
-            " ".join(filter(None, [part["component"], part["stack"], part["kind"]])), []
-        ).append(part)
+    for part in merge["layers"]:
+        if part["layer"] is not None:
+            title = " ".join(filter(None, [part["component"], part["stack"], part["kind"]]))
+            groups.setdefault(title, []).append(part)
     panels: list[Bars | Lines] = [
         Bars("Over all layers", [Bar(*entry) for entry in merge["coefficients"].items()])
     ]
