@@ -28,9 +28,7 @@ def assert_calibrated(result, statistics):
     for place, rows in frame.groupby(["metric", "statistic", "role", "whole"]):
         gaps, spread = rows.value - rows.chance, rows.chance_sd.mean()
         skewed = place[1].startswith(("alpha", "condition"))
-        # 0.5 and √2 are limits for wide matrices, and the diagonal moves a finite one by 0.7 of a spread.
-        allowed = 1.3 if place[1].startswith("symmetry") else 0.9
-        assert abs(gaps.median() if skewed else gaps.mean()) <= allowed * spread + 1e-12, place
+        assert abs(gaps.median() if skewed else gaps.mean()) <= 0.9 * spread + 1e-12, place
         if not skewed and place[1] not in ("outliers", "rank_90"):  # these two hardly vary at all
             assert 0.45 * spread <= gaps.std() <= 1.6 * spread + 1e-12, place
     assert frame.beyond.abs().mean() < 0.01
@@ -39,6 +37,21 @@ def assert_calibrated(result, statistics):
 def test_gaussian_weights_score_chance_in_a_profile():
     statistics = ["alpha", "cv", "cv_unit", "gram_cosine", "positive_fraction", "positivity", "relative"]
     assert_calibrated(terrain.profile(gaussian_bert("a", 0)), statistics)
+
+
+def test_the_chance_of_symmetry_is_the_mean_of_a_simulation():
+    width = 16
+    result = terrain.profile(gaussian_bert("a", 0, width), metrics="qk")
+    q, k = gaussian(2, 8000, width, width).astype(float)
+
+    def share(form, sign):
+        return ((form + sign * form.mT) ** 2).sum(axis=(1, 2)) / (form**2).sum(axis=(1, 2))
+
+    for row in result.rows("qk", "symmetry")[:5]:  # a layer and its four heads
+        size = width if row.head is None else width // 4
+        assert row.chance == pytest.approx(share(q[:, :size].mT @ k[:, :size], 1).mean() / 4, abs=0.002)
+    deviation = result.rows("qk", "symmetry_deviation")[0]
+    assert deviation.chance == pytest.approx(np.sqrt(share(q @ k.mT, -1)).mean(), abs=0.004)
 
 
 def test_gaussian_weights_score_chance_in_a_comparison():

@@ -62,7 +62,7 @@ def head_values(
         symmetries = 0.5 + 0.5 * (core * core.mT).sum(axis=(1, 2)) / (sigma**2).sum(axis=1)
     yield from rows("positivity", signs, 0, positivity_spread(size, width))
     if symmetry:
-        yield from rows("symmetry", symmetries, 0.5, symmetry_spread(size, width))
+        yield from rows("symmetry", symmetries, *symmetry_chance(size, width))
 
 
 @terrain.once
@@ -79,5 +79,6 @@ def positivity_spread(size: int, width: int) -> float:
     return 1 / (small * float(np.sqrt(f * (1 - r + r * f)).mean()))
 
 
-def symmetry_spread(size: int, width: int) -> float:
-    return math.sqrt(0.5 + 0.5 / size) / width
+def symmetry_chance(size: int, width: int) -> tuple[float, float]:
+    """The mean and sd. The diagonal holds 1/width of a random form and is symmetric, as is half of the rest."""
+    return 0.5 + 0.5 / width, math.sqrt(0.5 + 0.5 / size) / width

@@ -12,7 +12,7 @@ from terrain_plugins.metrics._heads import (
     folds,
     head_values,
     require_weights,
-    symmetry_spread,
+    symmetry_chance,
 )
 
 
@@ -43,7 +43,7 @@ def qk(block: Attention, *, folded: bool = True) -> Iterator[Value]:
     folded, note = folds(folded, block.q, block.k, "q")
     q, k = block.array("q", folded), block.array("k", folded)
     if q.shape[1] == k.shape[1]:
-        yield Value("symmetry", symmetry(block, q, k), 0.5, symmetry_spread(*q.shape), note)
+        yield Value("symmetry", symmetry(block, q, k), *symmetry_chance(*q.shape), note)
     else:
         yield Value("symmetry", note=UNEQUAL)
     if not block.heads:
@@ -113,7 +113,7 @@ def of_the_paper(block: Attention) -> Iterator[Value]:
     spread = math.sqrt(math.log(n) / math.pi**2 + 0.2) / n
     notes = "; ".join(filter(None, [note, grouped])) or None
     yield Value("positive_fraction", positive / (positive + negative or math.nan), 0.5, spread, notes)
-    yield Value("symmetry_deviation", math.sqrt(max(deviation, 0)), math.sqrt(2), 1 / n, note)
+    yield Value("symmetry_deviation", math.sqrt(max(deviation, 0)), math.sqrt(2 - 2 / n), 1 / n, note)
 
 
 def pairs_up(block: Attention, shared: Array, core: Array) -> bool:
