@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from terrain.algebra.devices import card_failed
 from terrain.errors import TerrainError, first_line
@@ -107,6 +108,8 @@ class Subject:
             _keep_the_stream_exact(module)
             if device == "cpu" and hasattr(module, "set_attn_implementation"):
                 module.set_attn_implementation("eager")  # type: ignore[operator]  # the fused one is slower there
+        elif device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+            _multiply_with_onednn(module)
         return module.to(device)
 
     def _files(self) -> Pretrained:
@@ -126,6 +129,17 @@ def _keep_the_stream_exact(module: nn.Module) -> None:
             is_gain = parameter.ndim == 1 and not isinstance(part, nn.Linear)
             if is_gain or isinstance(part, nn.Embedding):
                 parameter.data = parameter.data.float()
+
+
+def _multiply_with_onednn(module: nn.Module) -> None:
+    """For float32 torch calls MKL, which leaves AMD's AVX-512 unused. Its other library is twice as fast there."""
+
+    def forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
+
+    for part in module.modules():
+        if type(part) is nn.Linear:
+            part.forward = partial(forward, part.weight, part.bias)  # type: ignore[method-assign]
 
 
 @contextmanager

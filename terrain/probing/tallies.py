@@ -1,8 +1,9 @@
 """The running sums at one tap: those of its metrics, and a row for each sample."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, cast
+from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def null_values(metric: Metric, reason: object, done: Sequence[Value] = ()) -> l
     return [Value(name, note=str(reason)) for name in metric.statistics if name not in names]
 
 
-def pair_values(metric: Metric, pairs: LayerPairs, settings: Mapping[str, Any]) -> list[Value]:
+def pair_values(metric: Metric, pairs: LayerPairs, settings: Mapping[str, object]) -> list[Value]:
     return _collected(metric, lambda: metric.function(pairs, **settings))
 
 
@@ -43,7 +44,7 @@ def _collected(metric: Metric, start: Callable[[], Iterable[Value]]) -> list[Val
 class Running:
     """One metric at one tap. Once it has raised `Undefined`, it is given no more."""
 
-    def __init__(self, metric: Metric, tap: Tap, settings: Mapping[str, Any]) -> None:
+    def __init__(self, metric: Metric, tap: Tap, settings: Mapping[str, object]) -> None:
         self.metric = metric
         self.reason: str | None = None
         try:
@@ -81,7 +82,7 @@ class Tallies:
         if self._undefined or not len(batch.values):
             return
         self.tokens, self.width = self.tokens + len(batch.values), batch.values.shape[1]
-        if not batch.values.sum().isfinite():
+        if not math.isfinite(batch.values.sum()):
             raise Undefined(NOT_FINITE)
         for name, running in list(self._running.items()):
             with self._guarding(name):
@@ -91,7 +92,9 @@ class Tallies:
     def receiving(self) -> Iterator[None]:
         """For the code that prepares a batch and adds it, inside the model's own forward pass."""
         try:
-            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            with ExitStack() as in_float32:
+                for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                    in_float32.enter_context(torch.autocast(device, enabled=False))
                 yield
         except Undefined as reason:
             self._undefined = str(reason)
@@ -128,19 +131,25 @@ class SampleRows:
     def __init__(self, tallies: Tallies, pool: str) -> None:
         self.tallies, self.pool = tallies, pool
         self.fault: str | None = None
-        self._rows: dict[int, Tensor] = {}
+        self._rows = torch.empty(0, 0)
+        self._is_filled = np.zeros(MOST_PAIRED, bool)
 
     def add(self, samples: Sequence[int], rows: Tensor) -> None:
-        kept = [row for row, sample in enumerate(samples) if sample < MOST_PAIRED]
-        self._rows |= zip((samples[row] for row in kept), rows[kept].cpu(), strict=True)
+        if not len(self._rows):
+            # In one piece: small ones that outlive their batch would keep its freed memory from being reused.
+            self._rows = torch.empty(MOST_PAIRED, rows.shape[1])
+        numbers = np.asarray(samples)
+        is_kept = numbers < MOST_PAIRED
+        self._rows.numpy()[numbers[is_kept]] = rows.cpu().numpy()[is_kept]
+        self._is_filled[numbers[is_kept]] = True
 
     def matrix(self, samples: int) -> Tensor:
-        """`[samples, width]`, after which the rows are no longer held here."""
+        """`[samples, width]`."""
         if reason := self.tallies.undefined or self.fault:
             raise Undefined(reason)
-        if len(self._rows) != samples:
+        if not self._is_filled[:samples].all():
             raise Undefined("only some of the samples pass through it")
-        rows = torch.stack([self._rows.pop(sample) for sample in range(samples)])
+        rows = self._rows[:samples]
         if (rows - rows[0]).abs().max() <= 1e-6 * rows.abs().max():
             raise Undefined(f"all samples are the same there, when pooled by '{self.pool}'")
         return rows

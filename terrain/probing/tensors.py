@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -59,7 +60,7 @@ class Tokens:
     ) -> Activations:
         rows = self.rows(values)
         if self.mask is None:
-            positions = torch.arange(values.shape[1:-1].numel()).repeat(len(values))
+            positions = torch.from_numpy(np.arange(len(rows)) % values.shape[1:-1].numel())
         else:
             positions = (self.mask.cumsum(1) - 1)[self.mask]
             next_tokens = None if next_tokens is None else next_tokens[self.mask]
@@ -71,7 +72,7 @@ class Tokens:
         """`[samples, width]` from what `rows` returned: the mean, the first or the last of each one's tokens."""
         if self.mask is None:
             tokens = rows.reshape(samples, -1, rows.shape[1])
-            return tokens.mean(1) if pool == "mean" else tokens[:, 0 if pool == "first" else -1].clone()
+            return tokens.mean(1) if pool == "mean" else tokens[:, 0 if pool == "first" else -1]
         counts = self.mask.sum(1).tolist()
         if not all(counts):
             raise Undefined("a sample is all padding")

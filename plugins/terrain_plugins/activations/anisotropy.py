@@ -16,9 +16,9 @@ class anisotropy:
         self.directions = np.zeros(1)
 
     def add(self, batch: Activations) -> None:
-        has_direction = batch.norms > 0
-        self.tokens += int(has_direction.sum())
-        scales = batch.norms.reciprocal().where(has_direction, 0)
+        norms = batch.norms
+        self.tokens += int(norms.count_nonzero())
+        scales = norms.reciprocal().nan_to_num_(posinf=0)  # a token of zeros has no direction
         self.directions = self.directions + (scales @ batch.values).cpu().numpy()
 
     def __iter__(self) -> Iterator[Value]:

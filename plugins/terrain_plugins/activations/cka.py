@@ -1,5 +1,6 @@
 """Linear centred kernel alignment, with the unbiased estimator of Song et al. (2012)."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,8 @@ from terrain import LayerPairs, Statistic, Undefined, Value, metric
 if TYPE_CHECKING:
     from torch import Tensor
 
-CHUNK = 2**14  # pairs of samples whose products are summed in float32
+CHUNK = 2**12  # pairs of samples whose products are summed in float32
+LANES = 4  # layers of zeros fill up to a multiple of this, since whole vectors are moved twice as fast
 
 
 @metric(
@@ -21,8 +23,6 @@ CHUNK = 2**14  # pairs of samples whose products are summed in float32
 )
 def cka(pairs: LayerPairs, *, shuffles: int = 50) -> Iterator[Value]:
     """Whether two layers put the same samples close together, and the same ones far apart."""
-    import torch
-
     count = pairs.samples
     if count < 4:
         raise Undefined("it needs four samples")
@@ -33,29 +33,27 @@ def cka(pairs: LayerPairs, *, shuffles: int = 50) -> Iterator[Value]:
     places = np.zeros((count, count), np.int32)
     places[rows, columns] = places[columns, rows] = np.arange(len(upper))
 
-    def score(order: NDArray[np.int64]) -> "Tensor":
+    def score(order: NDArray[np.int64]) -> NDArray[np.float64]:
         """Centring commutes with a shuffle, so one product gives all pairs of layers."""
         partners = places.take(order, axis=0).take(order, axis=1).take(upper)
-        total = torch.zeros(a.shape[1], b.shape[1], dtype=torch.float64)
+        total = np.zeros((a.shape[1], b.shape[1]))
         for start in range(0, len(upper), CHUNK):
             chunk = slice(start, start + CHUNK)
-            total += a[chunk].T @ torch.from_numpy(b.numpy().take(partners[chunk], axis=0))
-        return total.clamp(-1, 1)  # rounding can pass them
+            total += a[chunk].T @ b.take(partners[chunk], axis=0)
+        return total[: len(pairs.a), : len(pairs.b)].clip(-1, 1)  # rounding can pass them
 
     yield from pairs.against_shuffles(score, shuffles)
 
 
-def kernels(layers: Sequence["Tensor"], upper: NDArray[np.intp]) -> "Tensor":
+def kernels(layers: Sequence["Tensor"], upper: NDArray[np.intp]) -> NDArray[np.float32]:
     """`[pairs of samples, layers]`: the upper triangle of each layer's centred Gram matrix, at unit length."""
-    import torch
-
-    found = layers[0].new_empty(len(upper), len(layers))
+    found = np.zeros((len(upper), math.ceil(len(layers) / LANES) * LANES), np.float32)
     for index, layer in enumerate(layers):
         centred = layer - layer.mean(0)
         centred /= centred.abs().max()
         gram = (centred @ centred.T).fill_diagonal_(0)
         count, sums = len(gram), gram.sum(0)
         means = sums / (count - 2) - sums.sum() / (2 * (count - 1) * (count - 2))
-        entries = gram.sub_(means).sub_(means[:, None]).take(torch.from_numpy(upper))
-        found[:, index] = entries / entries.double().norm()
+        entries = gram.sub_(means).sub_(means[:, None]).numpy().take(upper)
+        found[:, index] = entries / math.sqrt(np.square(entries).sum())
     return found

@@ -8,7 +8,7 @@ from terrain import Activations, Statistic, Tap, Undefined, Value, metric
 if TYPE_CHECKING:
     from torch import Tensor
 
-BAND = 256  # columns of the covariance that are multiplied out at a time
+BAND = 96  # columns of the covariance that are multiplied out at a time
 
 
 @metric(

@@ -23,9 +23,12 @@ class firing:
         self.counts = np.zeros(1)
 
     def add(self, batch: Activations) -> None:
+        import torch
+
         assert batch.before is not None
         # Ones and zeros as floats, which torch adds several times as fast as booleans.
-        fires = batch.values.clone().ne_(0).mul_(batch.before).gt_(0)
+        fires = torch.ne(batch.values, 0, out=torch.empty_like(batch.values))
+        fires.mul_(batch.before).gt_(0)
         self.tokens += len(fires)
         self.counts = self.counts + fires.sum(0).cpu().numpy()
 

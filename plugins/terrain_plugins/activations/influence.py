@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from terrain import Activations, Statistic, Tap, Undefined, Value, metric
+
+Lengths = NDArray[np.float64]  # one for each token
 
 
 @metric(
@@ -20,14 +25,18 @@ class influence:
     def add(self, batch: Activations) -> None:
         if batch.before is None:
             raise Undefined("the layer changes the shape of the stream")
-        before, after = batch.before.norm(dim=1).double(), batch.norms.double()
-        change = (batch.values - batch.before).norm(dim=1).double()
-        # The law of cosines, in a form that keeps its digits when the change is small.
-        turns = (change**2 - (after - before) ** 2) / (2 * before * after)
+        change = batch.values - batch.before
+        lengths = batch.before.norm(dim=1), batch.norms, change.norm(dim=1)
+        self.width = batch.values.shape[1]
+        self._add_lengths(*(length.cpu().numpy().astype(np.float64) for length in lengths))
+
+    def _add_lengths(self, before: Lengths, after: Lengths, change: Lengths) -> None:
         has_direction = before * after > 0
-        self.tokens, self.width = self.tokens + int(has_direction.sum()), batch.values.shape[1]
-        self.turns += float(turns[has_direction].sum())
-        self.steps += float((change / before)[has_direction].sum())
+        before, after, change = before[has_direction], after[has_direction], change[has_direction]
+        self.tokens += len(before)
+        # The law of cosines, in a form that keeps its digits when the change is small.
+        self.turns += np.sum((change**2 - (after - before) ** 2) / (2 * before * after))
+        self.steps += np.sum(change / before)
 
     def __iter__(self) -> Iterator[Value]:
         if not self.tokens:

@@ -38,7 +38,8 @@ class massive:
             self.position = int(batch.positions[sizes[:, peaks.argmax()].argmax()])
         self.peaks = np.maximum(self.peaks, peaks)
         bins = sizes.view(torch.int32).bitwise_right_shift_(16).flatten()
-        self.histogram += bins.bincount(minlength=BINS).cpu().numpy()
+        counts = bins.bincount().cpu().numpy()
+        self.histogram[: len(counts)] += counts
 
     def __iter__(self) -> Iterator[Value]:
         order = np.argsort(-self.peaks, kind="stable")

@@ -34,11 +34,16 @@ def mutual_knn(pairs: LayerPairs, *, k: int = 10, shuffles: int = 50) -> Iterato
     is_near = np.zeros((count * count, len(b)), bool)  # for each ordered pair of samples, in each layer of b
     for layer, nearest in enumerate(b):
         is_near[samples * count + nearest, layer] = True
-    anywhere = np.asarray(is_near.any(axis=1))
+    anywhere = np.zeros(count * count, bool)
+    anywhere[samples * count + b] = True
 
     def score(order: NDArray[np.int64]) -> NDArray[np.float64]:
-        links = (order[samples] * count + order[a]).reshape(len(a), -1)
-        return np.array([is_near[own[anywhere[own]]].sum(axis=0) for own in links]) / (count * k)
+        shared = []
+        for nearest in a:
+            links = order[samples] * count + order.take(nearest)
+            candidates = links[anywhere.take(links)]
+            shared.append(is_near.take(candidates, axis=0).sum(axis=0))
+        return np.array(shared) / (count * k)
 
     yield from pairs.against_shuffles(score, shuffles)
 
@@ -52,11 +57,14 @@ def neighbours_in_random_order(layers: Sequence["Tensor"], k: int, seed: int) ->
 
 def neighbours(layers: Iterable["Tensor"], k: int) -> NDArray[np.int64]:
     """`[layers, samples, k]`."""
+    from torch.nn.functional import normalize
+
     found = []
     for layer in layers:
-        directions = layer.double() / layer.double().norm(dim=1, keepdim=True).clamp(min=1e-300)
+        directions = normalize(layer.double(), eps=1e-300)
         # Distances among directions rank as cosines do, and survive float32 where all cosines are near 1.
-        centred = (directions - directions.mean(0)).float()
-        nearness = (centred @ centred.T).sub_(centred.square().sum(1) / 2).fill_diagonal_(-np.inf)
-        found.append(nearness.topk(k, sorted=False).indices.numpy())
+        centred = directions.sub_(directions.mean(0)).float()
+        products = centred @ centred.T
+        distances = (products.diagonal() / 2 - products).fill_diagonal_(np.inf)  # but for a constant a row
+        found.append(np.argpartition(distances.numpy(), k)[:, :k].copy())
     return np.array(found)

@@ -10,6 +10,7 @@ from terrain import Activations, Tap, Undefined, Value, metric
 from terrain_plugins.metrics.pentachoron import pentachoron, simplex_statistics
 
 KEPT = SIMPLICES = 1000
+BLOCKS = 50  # of simplices, so that the vertices of each stay in the cache
 STATISTICS = {**pentachoron.statistics, "cv": replace(pentachoron.statistics["cv"], headline=5)}
 
 
@@ -24,13 +25,16 @@ class token_pentachoron:
 
     def add(self, batch: Activations) -> None:
         """Reservoir sampling: token number n takes a random one of n + 1 slots, of which the first exist."""
+        import torch
+
         count, width = batch.values.shape
         if not self.tokens:
             self.kept = np.zeros((KEPT, width), np.float32)
         numbers = self.tokens + np.arange(count)
         slots = np.where(numbers < KEPT, numbers, (self.rng.random(count) * (numbers + 1)).astype(int))
         entering = np.flatnonzero(slots < KEPT)
-        self.kept[slots[entering]] = batch.values[entering].cpu().numpy()
+        rows = batch.values.index_select(0, torch.from_numpy(entering).to(batch.values.device))
+        self.kept[slots[entering]] = rows.cpu().numpy()
         self.tokens += count
 
     def __iter__(self) -> Iterator[Value]:
@@ -38,5 +42,7 @@ class token_pentachoron:
         rows, width = points.shape
         if rows < 6 or width < 4:
             raise Undefined("simplices need six tokens to differ, and four dimensions")
-        vertices = points[terrain.draw_simplices(rows, SIMPLICES, self.rng)].astype(np.float64)
-        yield from simplex_statistics(np.einsum("sid,sjd->sij", vertices, vertices), rows, width)
+        picks = terrain.draw_simplices(rows, SIMPLICES, self.rng)
+        blocks = (points[block].astype(np.float64) for block in np.array_split(picks, BLOCKS))
+        grams = [np.vecdot(vertices[:, :, None], vertices[:, None]) for vertices in blocks]
+        yield from simplex_statistics(np.concatenate(grams), rows, width)
