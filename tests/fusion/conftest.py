@@ -23,12 +23,7 @@ SMALL = {"num_hidden_layers": 4, "num_attention_heads": 2}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """Threads only slow models this small."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def small_models(one_thread): ...
 
 
 @pytest.fixture(scope="session")

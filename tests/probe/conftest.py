@@ -12,11 +12,7 @@ from probe.worlds import COLOURS, SMALL, TEXT, WORDS
 
 
 @pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def small_models(one_thread): ...
 
 
 @pytest.fixture(scope="session")
