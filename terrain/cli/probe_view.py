@@ -20,7 +20,8 @@ def print_probe(result: Result) -> None:
     several = len(result.metadata["models"]) > 1
 
     def label(row: Row) -> str:
-        parts = (row.model if several else None, row.component, row.stack, "conv" * (row.kind == "conv"))
+        kind = "conv" if row.kind == "conv" else None
+        parts = (row.model if several else None, row.component, row.stack, kind)
         return " ".join(filter(None, parts))
 
     groups = {key: grouped(measured(result, *key), label) for key in keys}

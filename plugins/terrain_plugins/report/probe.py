@@ -69,7 +69,7 @@ def _labels(layers: Sequence[Layer]) -> list[str]:
 def _by_depth(result: Result, metric: str, statistic: str) -> View:
     curves = [
         Series(
-            stack_name(result, stack._asdict()),
+            stack_name(result, stack),
             [row.layer or 0 for row in rows],
             [row.value for row in rows],
             [row.tensor for row in rows],
