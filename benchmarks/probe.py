@@ -4,7 +4,9 @@
     python benchmarks/probe.py pairs MODEL OTHER --data FILE [--samples N]
     python benchmarks/probe.py memory MODEL
 
-`pairs` takes two text models, and needs `pip install ckatorch`. Loading is left out on both sides.
+The two sides take turns for about a minute, and each figure is a median.
+`overhead` gives both sides one loaded module and the same batches, so the forward passes are the same.
+`pairs` takes two text models, and needs `pip install ckatorch`. Both sides load them.
 """
 
 import argparse
@@ -13,25 +15,35 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from statistics import median
 
 import numpy as np
 import torch
+import transformers
 
 import terrain
 from terrain.probing.samples import read_samples
 
-SHUFFLES, SCRIPT_BATCH = 50, 32
+SECONDS, MOST_ROUNDS, SCRIPT_BATCH = 70, 7, 32
 Batch = dict[str, torch.Tensor]
+Clock = Callable[[], float]
 
 
-def seconds(work: Callable[[], Any], clock: Callable[[], float]) -> tuple[float, Any]:
-    start = clock()
-    result = work()
-    return clock() - start, result
+def in_turns(sides: list[Callable[[], object]], clock: Clock) -> list[float]:
+    """Each side's median time, over as many rounds as fit."""
+    times: list[list[float]] = [[] for _ in sides]
+    for rounds in range(1, MOST_ROUNDS + 1):
+        for side, own in zip(sides, times, strict=True):
+            start = clock()
+            side()
+            own.append(clock() - start)
+        if np.sum(times) * (rounds + 1) / rounds > SECONDS:
+            break
+    print(f"Medians of {rounds} rounds. Threads: {torch.get_num_threads()}")
+    return [median(own) for own in times]
 
 
-def batches(files: terrain.Pretrained, module: Any, data: terrain.Samples) -> list[Batch]:
+def batches(files: terrain.Pretrained, module: torch.nn.Module, data: terrain.Samples) -> list[Batch]:
     """As terrain makes them, so that the bare passes compute on no padding either."""
     if module.main_input_name == "pixel_values":
         pixels = torch.stack([files.pixels(item.picture(files.side)) for item in data.items])
@@ -44,59 +56,64 @@ def batches(files: terrain.Pretrained, module: Any, data: terrain.Samples) -> li
     ]
 
 
-def overhead(models: list[str], data: terrain.Samples, clock: Callable[[], float]) -> None:
+def overhead(models: list[str], data: terrain.Samples, clock: Clock) -> None:
     files = terrain.Pretrained(terrain.locate(models[0]))
     module = files.module().base_model
     module.config.use_cache = False
     inputs = batches(files, module, data)
+
+    def bare_passes() -> None:
+        for batch in inputs:
+            module(**batch)
+
+    def all_metrics() -> None:
+        assert not terrain.probe(module, data=inputs).failures
+
     terrain.probe(module, data=inputs[:1])  # imports and first calls
-    bare, _ = seconds(lambda: all(module(**batch) for batch in inputs), clock)
-    probed, result = seconds(lambda: terrain.probe(module, data=inputs), clock)
-    assert not result.failures
-    print(f"bare passes {bare:.1f} s, all default metrics {probed:.1f} s: {probed / bare:.2f}×")
+    bare, probed = in_turns([bare_passes, all_metrics], clock)
+    print(f"bare passes {bare:.2f} s, all default metrics {probed:.2f} s: {probed / bare:.2f}×")
 
 
-def hooked(files: terrain.Pretrained, module: Any, texts: list[str]) -> list[torch.Tensor]:
+def layer_means(model: str, texts: list[str]) -> list[torch.Tensor]:
     """What one would write first: padded batches, and each layer's mean over the real tokens."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    module = transformers.AutoModel.from_pretrained(model, dtype=torch.float32)
     means = []
     for start in range(0, len(texts), SCRIPT_BATCH):
-        inputs = files.tokenizer(texts[start : start + SCRIPT_BATCH], padding=True, return_tensors="pt")
+        inputs = tokenizer(texts[start : start + SCRIPT_BATCH], padding=True, return_tensors="pt")
         mask = inputs["attention_mask"][..., None]
         states = module(**inputs, output_hidden_states=True).hidden_states[1:]
         means.append(torch.stack([(state * mask).sum(1) / mask.sum(1) for state in states]))
     return list(torch.cat(means, 1))
 
 
-def pairs(models: list[str], data: terrain.Samples, clock: Callable[[], float]) -> None:
+def pairs(models: list[str], data: terrain.Samples, clock: Clock) -> None:
     from ckatorch import cka_base
 
-    files = [terrain.Pretrained(terrain.locate(model)) for model in models]
-    modules, texts = [each.module().base_model for each in files], [item.text for item in data.items]
-    for module, each in zip(modules, files, strict=True):
-        module.name_or_path = each.source.repo or str(each.source.folder)
-    terrain.probe(*modules, data=texts[:20], metrics="cka")
-    ours, result = seconds(lambda: terrain.probe(*modules, data=texts, metrics="cka"), clock)
-    passes, (a, b) = seconds(
-        lambda: [hooked(*each, texts) for each in zip(files, modules, strict=True)], clock
-    )
-    once, scores = seconds(lambda: [float(cka_base(x, y, unbiased=True)) for x in a for y in b], clock)
-    plain = passes + once
-    gap = np.abs(np.array([row.value for row in result.rows("cka", "score")]) - scores).max()
-    print(f"{len(scores)} pairs of layers on {len(texts):,} texts; the largest difference is {gap:.1e}")
-    print(f"terrain, with {SHUFFLES} shuffles {ours:7.1f} s")
-    print(f"script, without shuffles  {plain:7.1f} s, {plain / ours:.1f}× ({once:.1f} s in ckatorch)")
-    same = passes + once * (1 + SHUFFLES)
-    print(f"script, with the shuffles {same:7.1f} s, {same / ours:.1f}× (extrapolated from that one round)")
+    texts, scores = [item.text for item in data.items], {}
+
+    def with_terrain(texts: list[str] = texts) -> None:
+        result = terrain.probe(*models, data=texts, metrics="cka", out=None)
+        scores["terrain"] = np.array([row.value for row in result.rows("cka", "score")])
+
+    def with_ckatorch(texts: list[str] = texts) -> None:
+        a, b = (layer_means(model, texts) for model in models)
+        scores["ckatorch"] = np.array([float(cka_base(x, y, unbiased=True)) for x in a for y in b])
+
+    for side in (with_terrain, with_ckatorch):
+        side(texts[:8])  # imports and first calls
+    ours, theirs = in_turns([with_terrain, with_ckatorch], clock)
+    gaps = np.abs(scores["terrain"] - scores["ckatorch"])
+    print(f"{len(gaps)} pairs of layers on {len(texts):,} texts; the largest difference is {gaps.max():.1e}")
+    print(f"terrain with 50 shuffles {ours:.1f} s, the script with none {theirs:.1f} s: {theirs / ours:.1f}×")
 
 
 def memory(model: str) -> None:
     module = terrain.Pretrained(terrain.locate(model)).module().base_model
     for count in (8, 8, 64):
-        inputs = (torch.randint(1000, 2000, (2, 512)) for _ in range(count))
-        terrain.probe(module, data=inputs)
-        print(
-            f"{count * 1024:7,} tokens: peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB"
-        )
+        terrain.probe(module, data=(torch.randint(1000, 2000, (2, 512)) for _ in range(count)))
+        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        print(f"{count * 1024:7,} tokens: peak {megabytes:.0f} MB")
 
 
 def main() -> None:
@@ -105,10 +122,12 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--images", type=Path)
-    parser.add_argument("--samples", type=int, default=1000)
+    parser.add_argument("--samples", type=int, default=500)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with one thread")
     given = parser.parse_args()
     torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     if given.job == "memory":
         return memory(given.models[0])
     data = read_samples(terrain.DataFiles(given.data, given.images)).drawn(given.samples, seed=0)
