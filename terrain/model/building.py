@@ -3,7 +3,7 @@
 import copy
 import sys
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from terrain.aliases import Config, Json
 from terrain.errors import TerrainError, first_line
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 LibraryModel: TypeAlias = "PreTrainedModel | ModelMixin"
+ModelClass: TypeAlias = "type[PreTrainedModel]"
 
 
 def build(config: Config, *, device: str = "cpu", seed: int = 0) -> LibraryModel:
@@ -61,10 +62,12 @@ def _from_transformers(config: Json) -> LibraryModel:
     return kind._from_config(settings, dtype=torch.float32, attn_implementation="eager")
 
 
-def transformers_model(config: Json) -> tuple[type["PreTrainedModel"], "PreTrainedConfig"]:
+def transformers_model(config: Json) -> tuple[ModelClass, "PreTrainedConfig"]:
     """The class that a config names, or else its type's base model; and the config as transformers holds it."""
     import transformers
 
+    if "pretrained_cfg" in config:
+        config = _timm_config(config)
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise TerrainError("there is no config.json with a model type that transformers or diffusers knows")
     # An attention implementation can name a kernel on the Hub, which is code.
@@ -78,8 +81,20 @@ def transformers_model(config: Json) -> tuple[type["PreTrainedModel"], "PreTrain
         return named, settings
     if type(settings) not in transformers.MODEL_MAPPING:
         raise TerrainError(f"transformers has no base model for '{settings.model_type}'")
-    base: Any = transformers.MODEL_MAPPING[type(settings)]  # a class or several, whatever its annotation says
+    base = cast("ModelClass | tuple[ModelClass, ...]", transformers.MODEL_MAPPING[type(settings)])
     return (base[0] if isinstance(base, tuple) else base), settings
+
+
+def _timm_config(config: Json) -> Json:
+    """transformers runs timm's models through timm."""
+    try:
+        import timm
+    except (ImportError, RuntimeError) as error:  # the second from a torchvision that is for another torch
+        raise TerrainError(f"it needs timm ({first_line(error)}); run: pip install timm") from error
+    # timm would also take a repository or a file from a config, and load those.
+    if not timm.is_model(name := str(config.get("architecture"))):
+        raise TerrainError(f"this version of timm has no architecture {name!r}")
+    return _without(config, ("checkpoint_path",)) | {"model_type": "timm_wrapper"}
 
 
 def _without(config: Json, endings: tuple[str, ...]) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -17,8 +17,9 @@ from terrain.model.lora_loading import weights_of
 from terrain.sources.source import Source
 
 if TYPE_CHECKING:
+    from diffusers.models.modeling_utils import ModelMixin
     from PIL.Image import Image
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 # On a CPU, torch keeps a kernel and its buffers for each of the last 1,024 shapes. Batches of text rarely
 # repeat a shape, so that would grow to gigabytes.
@@ -96,6 +97,9 @@ class Pretrained:
     def _picture_settings(self) -> Json:
         import transformers
 
+        if timm := self.source.config.get("pretrained_cfg"):
+            with self._loading("its pretrained_cfg does not describe its pictures"):
+                return {"size": timm["input_size"][-1], "image_mean": timm["mean"], "image_std": timm["std"]}
         with self._loading("its preprocessor_config.json does not load"):
             settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(**self._files)
             if lacking := {"size", "image_mean", "image_std"} - settings.keys():
@@ -141,10 +145,10 @@ Loaded = tuple[torch.nn.Module, list[str]]  # a model, and the weights that the 
 
 def _load_transformers(config: Json, weights: dict[str, torch.Tensor], dtype: torch.dtype) -> Loaded:
     kind, settings = transformers_model(config)
-    loaded: Any = kind.from_pretrained(  # its annotation leaves out the report
+    loaded = kind.from_pretrained(
         None, config=settings, state_dict=weights, dtype=dtype, output_loading_info=True
     )
-    module, report = loaded
+    module, report = cast("tuple[PreTrainedModel, Json]", loaded)  # its annotation leaves out the report
     missing, body = list(report["missing_keys"]), f"{module.base_model_prefix}."
     if module.base_model is not module and not all(key.startswith(body) for key in missing):
         # The files have no such head as the config names, and the layers do not need one.
@@ -153,7 +157,7 @@ def _load_transformers(config: Json, weights: dict[str, torch.Tensor], dtype: to
 
 
 def _load_diffusers(config: Json, weights: dict[str, torch.Tensor], dtype: torch.dtype) -> Loaded:
-    module: Any = build(config)  # one of diffusers
+    module = cast("ModelMixin", build(config))
     module._fix_state_dict_keys_on_load(weights)  # older VAEs have other names for their attention
     missing = module.load_state_dict(weights, strict=False, assign=True).missing_keys
     return module, missing
