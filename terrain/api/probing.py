@@ -8,13 +8,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Unpack, get_args
+from typing import Literal, Unpack, get_args
 
 from terrain.algebra.devices import pick_device
+from terrain.aliases import Json
 from terrain.api.bases import load_together
 from terrain.api.comparing import named_apart
 from terrain.api.jobs import Job, Kinds, run_jobs, stored_unless_in_memory
-from terrain.api.keywords import Keywords
+from terrain.api.keywords import Keywords, ModelLike
 from terrain.api.options import Options
 from terrain.errors import TerrainError, unknown
 from terrain.files import digest
@@ -38,8 +39,8 @@ _INPUT_FILES = ("*token*", "*vocab*", "merges*", "*.model", "*processor*")
 
 
 def probe(
-    model: Any,
-    other: Any = None,
+    model: ModelLike,
+    other: "ModelLike | None" = None,
     *,
     data: Data,
     other_data: Data | None = None,
@@ -176,7 +177,7 @@ def _read(data: Data, images: Place | None, split: Place | None) -> tuple[str, S
 
 def _drawn(
     name: str, content: Samples | Iterable[object], most: int | None, seed: int
-) -> tuple[Samples | Iterable[object], dict[str, Any]]:
+) -> tuple[Samples | Iterable[object], Json]:
     """Those that are used, and what a result says about them."""
     if isinstance(content, Samples):
         if not content.items:

@@ -1,12 +1,26 @@
 """`terrain probe`. `terrain --help` loads this module, so everything else is imported when it runs."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
 import click
 
 import terrain
 from terrain.cli import options
 from terrain.cli.commands import finish, print_json
+
+if TYPE_CHECKING:
+    from terrain.api.keywords import Keywords
+    from terrain.api.probing import Pooling, Precision
+
+    class Given(Keywords):
+        data: str
+        images: str | None
+        split: str | None
+        samples: int | None
+        ablate: bool
+        pool: Pooling
+        dtype: Precision
+        max_tokens: int
 
 
 @click.command()
@@ -39,7 +53,7 @@ from terrain.cli.commands import finish, print_json
 @options.settings
 @options.locating
 @options.on_device()
-def probe(model: str, other: str | None, as_json: bool, **rest: Any) -> None:
+def probe(model: str, other: str | None, as_json: bool, **rest: "Unpack[Given]") -> None:
     """Run a model on data. With two: do they agree, and in which layers?
 
     It finds neurons that never fire, massive activations and layers to drop, and writes

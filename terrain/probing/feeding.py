@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from terrain.aliases import JsonValue
 from terrain.errors import TerrainError
 from terrain.model.pretrained import Pretrained
 from terrain.probing.activations import NO_TOKEN
@@ -18,6 +19,7 @@ from terrain.probing.tensors import tensors_in
 
 _TEXTS_AT_A_TIME = 4096
 _TOKENS_IN_A_PICTURE = 256  # about
+Inputs = dict[str, object]  # a model's arguments, by name
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Call:
 
     function: Callable[..., object]
     args: tuple[object, ...]
-    kwargs: dict[str, Any]
+    kwargs: Inputs
     samples: Sequence[int]
 
     def __call__(self) -> object:
@@ -61,9 +63,13 @@ class Feeder:
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.model.forward).parameters
 
-    def _setting(self, name: str) -> Any:
+    def _setting(self, name: str) -> JsonValue:
         config = getattr(self.model, "config", None)
         return getattr(config, name, None) or getattr(getattr(config, "text_config", None), name, None)
+
+    def _method(self, name: str) -> Callable[..., object]:
+        """One that the library adds to torch's modules."""
+        return getattr(self.model, name)
 
     @property
     def predicts_text(self) -> bool:
@@ -80,7 +86,7 @@ class Feeder:
         towers = hasattr(self.model, "get_text_features")
         pictures = data.has_pictures and "pixel_values" in self._parameters and (towers or not texts)
         if texts or pictures:
-            return ["texts"] * texts + ["pictures"] * pictures
+            return [kind for kind, is_given in (("texts", texts), ("pictures", pictures)) if is_given]
         if "input_ids" in self._parameters:
             advice = "takes texts, and the data has none; give --data a text file or a table"
         elif "pixel_values" in self._parameters:
@@ -102,10 +108,8 @@ class Feeder:
     def _texts(self, data: Samples, files: Pretrained) -> Iterator[Call]:
         """A batch holds texts of one length, so there is no padding to compute on."""
         tokenizer, function = files.tokenizer, getattr(self.model, "get_text_features", self._without_head())
-        positions = self._setting("max_position_embeddings") or 0
-        limit = min(
-            self.max_tokens, tokenizer.model_max_length, positions if positions > 0 else self.max_tokens
-        )
+        limits = self.max_tokens, tokenizer.model_max_length, self._setting("max_position_embeddings")
+        limit = min(each for each in limits if each and each > 0)  # XLNet says −1 for none
         for start in range(0, len(data.items), _TEXTS_AT_A_TIME):
             texts = [str(item.text) for item in data.items[start : start + _TEXTS_AT_A_TIME]]
             by_length = defaultdict(list)
@@ -125,16 +129,17 @@ class Feeder:
                     yield Call(function, (), inputs, samples)
 
     def _pictures(self, data: Samples, files: Pretrained) -> Iterator[Call]:
-        model: Any = self.model
         if "input_ids" in self._parameters:
-            function = model.get_image_features
+            function = self._method("get_image_features")
+        elif self._setting("is_encoder_decoder"):
+            function = cast(nn.Module, self._method("get_encoder")())
         else:
-            function = model.get_encoder() if self._setting("is_encoder_decoder") else self._without_head()
-        step, dtype = max(1, self.batch_tokens // _TOKENS_IN_A_PICTURE), next(model.parameters()).dtype
+            function = self._without_head()
+        step, dtype = max(1, self.batch_tokens // _TOKENS_IN_A_PICTURE), next(self.model.parameters()).dtype
         for start in range(0, len(data.items), step):
             items = data.items[start : start + step]
             pixels = torch.stack([files.pixels(item.picture(files.side)) for item in items if item.picture])
-            inputs = {"pixel_values": pixels.to(self._device, dtype)}
+            inputs: Inputs = {"pixel_values": pixels.to(self._device, dtype)}
             yield Call(function, (), inputs, range(start, start + len(items)))
 
     def from_batches(self, batches: Iterable[object]) -> Iterator[Call]:
@@ -150,7 +155,7 @@ class Feeder:
         if not self.counts["samples"]:
             raise TerrainError("the data holds no batches")
 
-    def _arguments(self, batch: object) -> tuple[tuple[object, ...], dict[str, Any]]:
+    def _arguments(self, batch: object) -> tuple[tuple[object, ...], Inputs]:
         named = {
             name: p for name, p in self._parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         }
@@ -166,14 +171,15 @@ class Feeder:
         if len(named) == len(self._parameters) and len(args) > len(named):
             args = args[: len(named)]  # the rest are labels
         needed = sum(parameter.default is parameter.empty for parameter in named.values())
-        if max(needed, 1) < len(args) <= len(named):
+        needed = max(needed, 1)
+        if needed < len(args) <= len(named):
             raise TerrainError(
-                f"item {max(needed, 1) + 1} of a batch may be labels, or {self.name}'s "
-                f"{list(named)[max(needed, 1)]}; give each batch as a dict of arguments"
+                f"item {needed + 1} of a batch may be labels, or {self.name}'s "
+                f"{list(named)[needed]}; give each batch as a dict of arguments"
             )
         return args, {}
 
-    def _padded_at_the_end(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _padded_at_the_end(self, inputs: Inputs) -> Inputs:
         """With a mask. Padding in front would move a text to other positions, which changes what it gives."""
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not hasattr(self.model, "main_input_name"):
@@ -200,28 +206,31 @@ class Feeder:
         if padding is None or any(padding in (end if isinstance(end, list) else [end]) for end in ends):
             return None
         is_text = ids != padding
-        mask = (is_text.cumsum(1) > 0) & (is_text.flip(1).cumsum(1).flip(1) > 0)
+        has_started, has_more = is_text.cumsum(1) > 0, is_text.flip(1).cumsum(1).flip(1) > 0
+        mask = has_started & has_more
         return None if mask.all() else mask.long()
 
-    def _completed(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _completed(self, inputs: Inputs) -> Inputs:
         """A decoder without inputs is given the labels, or else the encoder's text, as in teacher forcing."""
         if "use_cache" in self._parameters:
             inputs.setdefault("use_cache", False)
         if not self._setting("is_encoder_decoder") or "decoder_inputs_embeds" in inputs:
             return inputs
-        config: Any = self.model.config
-        if "decoder_input_ids" in inputs:
-            ids = inputs["decoder_input_ids"]
-            real = torch.ones_like(ids) if config.pad_token_id is None else ids != config.pad_token_id
+        padding, start = (
+            getattr(self.model.config, f"{name}_token_id", None) for name in ("pad", "decoder_start")
+        )
+        ids, labels, text = map(inputs.get, ("decoder_input_ids", "labels", "input_ids"))
+        real: object
+        if isinstance(ids, Tensor):
+            real = torch.ones_like(ids) if padding is None else ids != padding
             real[:, 0] = True  # some models start with the padding token
-        elif (target := inputs.get("labels", inputs.get("input_ids"))) is not None:
-            real = target != NO_TOKEN if "labels" in inputs else inputs.get("attention_mask")
-            start = getattr(config, "decoder_start_token_id", None)
-            start = config.pad_token_id if start is None else start
-            inputs["decoder_input_ids"] = nn.functional.pad(target[:, :-1].clamp(min=0), (1, 0), value=start)
+        elif isinstance(target := text if labels is None else labels, Tensor):
+            real = inputs.get("attention_mask") if labels is None else target != NO_TOKEN
+            first = padding if start is None else start
+            inputs["decoder_input_ids"] = nn.functional.pad(target[:, :-1].clamp(min=0), (1, 0), value=first)
         else:
             return inputs
-        if real is not None:
+        if isinstance(real, Tensor):
             inputs.setdefault("decoder_attention_mask", real.long())
         return inputs
 

@@ -1,6 +1,5 @@
 """Hook a running model, and hand what passes each tap to its metrics."""
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import cache
 
@@ -28,12 +27,8 @@ class ForwardHooks:
     ) -> None:
         self.tallies: list[Tallies] = []
         self.rows: list[SampleRows] = []
-        self._modules, self._metrics, self._seed, self._hooks = (
-            dict(model.named_modules()),
-            metrics,
-            seed,
-            hooks,
-        )
+        self._modules = dict(model.named_modules())
+        self._metrics, self._seed, self._hooks = metrics, seed, hooks
         self._masks = Masks(model, hooks)
         self._call: Call | None = None  # None while a layer is dropped
         self._ran: dict[Block, Tokens] = {}  # the blocks of this call, in order
@@ -45,9 +40,8 @@ class ForwardHooks:
         for block in blocks if scopes - {"neurons"} else ():
             tallies, rows = self._tallies(block, "residual"), None
             if "layer_pairs" in scopes:
-                rows = SampleRows(
-                    tallies, pool if pool != "auto" else "first" if block.has_class_token else "mean"
-                )
+                natural_pool = "first" if block.has_class_token else "mean"
+                rows = SampleRows(tallies, natural_pool if pool == "auto" else pool)
                 self.rows.append(rows)
             if "ablation" in scopes:
                 self._ablations[block] = self._tallies(block, "ablation")
@@ -178,7 +172,7 @@ def _bypass(block: nn.Module, hooks: ExitStack) -> None:
             raise Undefined("it changes the shape of the stream, so it cannot be dropped")
         if output is stream:
             return given
-        if not isinstance(output, Iterable) or type(output) not in (tuple, list):
+        if not isinstance(output, tuple | list) or hasattr(output, "_fields"):
             raise Undefined("it returns neither a tensor nor a tuple, so it cannot be dropped")
         return tuple(given if part is stream else part for part in output)
 

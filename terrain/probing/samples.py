@@ -5,8 +5,9 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.files import digest
 from terrain.registry import OWN_PACKAGE, plugins
@@ -68,7 +69,7 @@ class Samples:
             return self
         return replace(self, items=random.Random(seed).sample(self.items, count))
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Json:
         """What a result file says about the data."""
         skipped = {
             PureWindowsPath(name).name if PureWindowsPath(name).anchor else name: reason

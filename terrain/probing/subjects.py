@@ -76,7 +76,8 @@ class Subject:
         name, ablates = self.model.name, any(choice.metric.on == "ablation" for choice in metrics)
         module = self.live if self.live is not None else self._load(method.dtype, device)
         where = next(module.parameters()).device
-        batch_tokens = _BATCH_TOKENS["cpu" if where.type == "cpu" else "logits" if ablates else "cuda"]
+        on_card = _BATCH_TOKENS["logits" if ablates else "cuda"]
+        batch_tokens = _BATCH_TOKENS["cpu"] if where.type == "cpu" else on_card
         feeder = Feeder(name, module, batch_tokens, method.max_tokens, ablates)
         if isinstance(self.data, Samples):
             total = len(self.data.items) * len(feeder.passes(self.data))
@@ -132,10 +133,11 @@ def _keep_the_stream_exact(module: nn.Module) -> None:
 
 
 def _multiply_with_onednn(module: nn.Module) -> None:
-    """For float32 torch calls MKL, which leaves AMD's AVX-512 unused. Its other library is twice as fast there."""
+    """For float32 torch calls MKL, which leaves AMD's AVX-512 unused. oneDNN is twice as fast there."""
 
     def forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-        return nn.functional.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
+        rows = inputs.reshape(-1, weight.shape[1]).to_mkldnn()
+        return nn.functional.linear(rows, weight, bias).to_dense().view(*inputs.shape[:-1], len(weight))
 
     for part in module.modules():
         if type(part) is nn.Linear:

@@ -1,7 +1,7 @@
 """The running sums at one tap: those of its metrics, and a row for each sample."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import cast
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from terrain.algebra.devices import card_failed
+from terrain.aliases import Config
 from terrain.errors import TerrainError, first_line
 from terrain.measure import Metric, Undefined, Value
 from terrain.probing.activations import Activations, LayerPairs, Tally, Tap
@@ -26,7 +27,7 @@ def null_values(metric: Metric, reason: object, done: Sequence[Value] = ()) -> l
     return [Value(name, note=str(reason)) for name in metric.statistics if name not in names]
 
 
-def pair_values(metric: Metric, pairs: LayerPairs, settings: Mapping[str, object]) -> list[Value]:
+def pair_values(metric: Metric, pairs: LayerPairs, settings: Config) -> list[Value]:
     return _collected(metric, lambda: metric.function(pairs, **settings))
 
 
@@ -44,7 +45,7 @@ def _collected(metric: Metric, start: Callable[[], Iterable[Value]]) -> list[Val
 class Running:
     """One metric at one tap. Once it has raised `Undefined`, it is given no more."""
 
-    def __init__(self, metric: Metric, tap: Tap, settings: Mapping[str, object]) -> None:
+    def __init__(self, metric: Metric, tap: Tap, settings: Config) -> None:
         self.metric = metric
         self.reason: str | None = None
         try:

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from terrain.algebra.backend import Backend, backend
 from terrain.algebra.fallback import or_on_cpu
+from terrain.aliases import Json
 from terrain.errors import TerrainError, first_line
 from terrain.files import without_home
 from terrain.measure import Undefined, Value
@@ -22,7 +22,7 @@ from terrain.run.choice import Choice
 from terrain.run.rows import Rows, as_row
 from terrain.run.tasks import Task
 
-Columns = dict[str, Any]
+Columns = Json  # some of a row's cells
 Layer = tuple[Columns, Tensor]  # where its rows are filed, and a row for each sample
 _OTHER = ("model", "tensor", "stack", "layer")
 

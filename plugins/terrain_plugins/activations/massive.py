@@ -55,7 +55,10 @@ class massive:
         below = np.concatenate([[0], self.histogram.cumsum()])
         middle = int(np.searchsorted(below, below[-1] / 2)) - 1
         low, high = (np.array([middle, middle + 1], np.uint32) << 16).view(np.float32).tolist()
-        return low and low + (high - low) * (below[-1] / 2 - below[middle]) / self.histogram[middle]
+        if not low:
+            return 0
+        share_of_bin = (below[-1] / 2 - below[middle]) / self.histogram[middle]
+        return low + (high - low) * share_of_bin
 
 
 def gaussian_ratio(count: int) -> tuple[float, float]:

@@ -8,7 +8,6 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pyarrow.parquet as pq
 
@@ -109,7 +108,7 @@ def _json_lines(text: str, needed: tables.Needed) -> Records:
             raise ValueError(f"line {number}: {error}") from error
 
 
-def _coco(document: Any) -> Records:
+def _coco(document: terrain.JsonValue) -> Records:
     try:
         names = {str(image["id"]): image["file_name"] for image in document["images"]}
         notes = [(str(note["image_id"]), note["caption"]) for note in document["annotations"]]
