@@ -1,39 +1,28 @@
 """The weights of a model in training, out from under its wrappers and across its ranks."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
-import torch.distributed as dist
 
+from terrain.callbacks.ranks import is_distributed, is_writer
 from terrain.errors import TerrainError
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+State = Mapping[str, torch.Tensor]
 
 
 class Snapshot(torch.nn.Module):
     """A state dict with its config, in the form that `terrain.profile` takes."""
 
-    def __init__(self, state: Mapping[str, torch.Tensor], config: object) -> None:
+    def __init__(self, state: State, config: object) -> None:
         super().__init__()
         self.state, self.config = state, config
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def state_dict(self, *args: object, **kwargs: object) -> State:  # type: ignore[override]
         return self.state
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def is_writer() -> bool:
-    return not is_distributed() or dist.get_rank() == 0
-
-
-def from_the_writer(answer: bool) -> bool:
-    """Every rank has to call this."""
-    answers = [answer]
-    if is_distributed():
-        dist.broadcast_object_list(answers, src=0)
-    return answers[0]
 
 
 def device_of(model: torch.nn.Module) -> str:
@@ -49,14 +38,18 @@ def gather(model: torch.nn.Module) -> torch.nn.Module | None:
         model = inner
     if any(hasattr(weight, "ds_id") for weight in model.parameters()):
         raise TerrainError("DeepSpeed ZeRO-3 keeps no whole weights; use `terrain track` on its checkpoints")
-    state = _full_state(model) if _is_sharded(model) else None
+    state = None
+    if is_distributed():
+        from terrain.callbacks import shards
+
+        state = shards.full_state(model) if shards.is_sharded(model) else None
     if not is_writer():
         return None
     for device in {weight.device for weight in model.parameters() if weight.is_cuda}:
         torch.cuda.synchronize(device)  # terrain's own streams would not wait for the optimiser's step
     for name, module in model.named_modules():
         if isinstance(getattr(module, "peft_config", None), Mapping):
-            return _adapter(model, name, module, state or model.state_dict())
+            return _adapter(model, name, cast("PeftModel", module), state or model.state_dict())
     if state is None:
         return model
     return Snapshot(
@@ -70,26 +63,7 @@ def _wrapped(model: torch.nn.Module) -> object:
     return getattr(model, "_orig_mod", None)  # of torch.compile
 
 
-def _is_sharded(model: torch.nn.Module) -> bool:
-    if not is_distributed():
-        return False
-    from torch.distributed.fsdp import FullyShardedDataParallel
-    from torch.distributed.tensor import DTensor
-
-    flat = any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
-    return flat or any(isinstance(weight, DTensor) for weight in model.parameters())
-
-
-def _full_state(model: torch.nn.Module) -> dict[str, Any]:
-    """In the writer's main memory, where a model that needs sharding has room."""
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-
-    # Offloading from the CPU copies nothing, and leaves views of storage that FSDP then frees.
-    options = StateDictOptions(full_state_dict=True, cpu_offload=device_of(model) != "cpu")
-    return get_model_state_dict(model, options=options)
-
-
-def _adapter(model: torch.nn.Module, name: str, peft_model: Any, state: Mapping[str, Any]) -> Snapshot:
+def _adapter(model: torch.nn.Module, name: str, peft_model: "PeftModel", state: State) -> Snapshot:
     """What PEFT would save, and whatever is trained beside it. The frozen base is left out."""
     from peft import get_peft_model_state_dict
 

@@ -102,7 +102,7 @@ class Tracker:
         Returns:
             The scalars, by names such as `terrain/speed`. Empty if the step is not due, or the rank is not 0.
         """
-        from terrain.callbacks import live
+        from terrain.callbacks import live, ranks
 
         last, step = self._last, int(step)  # a tensor that counts the steps may be raised in place
         if step == last or not (
@@ -118,7 +118,7 @@ class Tracker:
                     self.log(found, step)
         if self.stop:
             with self._never_raising(step):
-                self.should_stop = live.from_the_writer(self.should_stop)
+                self.should_stop = ranks.from_the_writer(self.should_stop)
         return found
 
     def note_loss(self, step: int, loss: SupportsFloat | None) -> None:

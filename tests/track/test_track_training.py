@@ -201,7 +201,7 @@ def test_a_resumed_lightning_run_goes_on_in_its_table():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
-def test_two_processes_under_ddp_and_fsdp():
+def test_two_processes_under_ddp_and_fsdp_train_on_when_one_fails():
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("two_ranks.py")],
         capture_output=True,
@@ -209,13 +209,15 @@ def test_two_processes_under_ddp_and_fsdp():
         timeout=600,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    for wrapper in ("ddp", "fsdp"):
+    assert "MemoryError on rank 1: no room" in done.stderr and "step 3, and training goes on" in done.stderr
+    for wrapper in ("ddp", "fsdp", "older"):
         assert [json.loads(Path(f"{wrapper}-{rank}.json").read_text()) for rank in (0, 1)] == [
-            [3, True],
-            [3, False],
+            [5, True],
+            [5, False],
         ]
         result = terrain.read(f"profiles/{wrapper}--live.parquet")
-        assert found(result) == [(3, "nonfinite", "1.weight")]
+        assert found(result) == [(5, "nonfinite", "2.weight")]
+        assert steps_of(result) == ([1, 2, 3, 4, 5] if wrapper == "ddp" else [1, 4, 5])
         alone = terrain.profile(torch.load(f"{wrapper}.pt"), metrics="health").rows("health", "rms")
-        live = terrain.at_step(result, 2).rows("health", "rms")
+        live = terrain.at_step(result, 4).rows("health", "rms")
         assert {row.tensor: row.value for row in live} == {row.tensor: row.value for row in alone}
