@@ -79,6 +79,7 @@ from .probing.samples import Samples as Samples
 from .probing.samples import reader as reader
 from .results.history import History as History
 from .results.history import at_step as at_step
+from .results.history import histories as histories
 from .results.history import history as history
 from .results.pages import page_of as page_of
 from .results.readings import Conclusions as Conclusions

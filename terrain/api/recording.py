@@ -18,14 +18,14 @@ from terrain.measure import PROFILE_SCOPES
 from terrain.model.loading import Model
 from terrain.results.coverage import as_only
 from terrain.results.readings import conclude
-from terrain.results.result import Result
+from terrain.results.result import RUN, Result
 from terrain.results.store import Slot
 from terrain.results.table import joined
 from terrain.run.choice import Choice, Choices
 from terrain.tracking import motion
 from terrain.tracking.imprints import IMPRINT, Imprints
 from terrain.tracking.motion import MOTION, Past, Version
-from terrain.tracking.store import COMMAND, RunTable, Step, stepped
+from terrain.tracking.store import RunTable, Step, stepped
 
 _WATCHED = ("logit_scale", "probed_rank")
 
@@ -129,7 +129,7 @@ class Recorder:
         """The run's model is described as its last checkpoint is."""
         about = self.table.about
         metrics = about.get("metrics", {}) | self.records | {MOTION: motion.RECORD}
-        about |= {"command": COMMAND, "title": f"{self.name} over time", "seed": self.run.seed}
+        about |= {"command": RUN, "title": f"{self.name} over time", "seed": self.run.seed}
         about |= {"only": result.metadata["only"], "metrics": metrics}
         if step >= max(self.table.steps, default=step):
             about["models"] = [result.metadata["models"][0] | {"origin": self.origin}]

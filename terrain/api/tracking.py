@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Unpack
+from typing import NotRequired, TypedDict, Unpack
 
 from terrain.api.checking import ignored_kinds
 from terrain.api.keywords import Keywords
@@ -17,13 +17,12 @@ from terrain.api.options import Names, Options
 from terrain.api.recording import Recorder, tracked_metrics
 from terrain.errors import TerrainError
 from terrain.model.loading import Model
-from terrain.results.result import Result, read
+from terrain.results.result import RUN, Result, StoredRun, read
 from terrain.results.store import Out, names_a_file
-from terrain.results.table import joined
 from terrain.sources.names import Name
 from terrain.tracking.runs import Run, Save, explain
 from terrain.tracking.saves import name_pattern
-from terrain.tracking.store import COMMAND, Step
+from terrain.tracking.store import Step
 
 LOOK_EVERY = 2.0  # seconds, when watching
 LOOK_AT_THE_HUB_EVERY = 60.0
@@ -35,6 +34,15 @@ class _TwoModels(TerrainError):
 
 class _Outdated(Exception):
     """The table has a later save of the same step."""
+
+
+class _LeftOut(TypedDict):
+    """A checkpoint that is not in the table: it has no step, or `trouble` says why it could not be read."""
+
+    name: str
+    step: int | None
+    trouble: str | None
+    gone: NotRequired[bool]
 
 
 def track(
@@ -73,21 +81,18 @@ def track(
     if timeout is not None and not watch:
         raise TerrainError("--timeout needs --watch")
     if isinstance(run, str | os.PathLike) and names_a_file(run):
-        return _accepting(_stored(Path(run)), ignore)
+        return _stored(Path(run), ignore)
     source = Run.of(run, chosen.component, chosen.subfolder)
     found = source.look()
     with _place(chosen.out) as out:
         chosen = replace(chosen, component=source.component)
-        follower = _Follower(
-            source, Recorder(name or source.name, source.origin, COMMAND, out, chosen, metrics)
-        )
+        follower = _Follower(source, Recorder(name or source.name, source.origin, RUN, out, chosen, metrics))
         if watch:
             found = follower.watch(found, timeout, lambda: on_update and on_update(follower.result(ignore)))
         if follower.afresh or not follower.table.slot.path.exists():  # a table outlives its checkpoints
             _require_checkpoints(source, found)
         follower.take(found)
-        result = follower.result(ignore)
-    return result if chosen.out is not None else replace(result, path=None, displaced=None)
+        return follower.result(ignore, temporary=chosen.out is None)
 
 
 @contextmanager
@@ -99,14 +104,10 @@ def _place(out: Out) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _stored(path: Path) -> Result:
-    if (result := read(path)).metadata.get("command") != COMMAND:
+def _stored(path: Path, ignore: Names) -> Result:
+    if not isinstance(read(path), StoredRun):
         raise TerrainError(f"{path} is not the table of a run")
-    return replace(result, reused=True)
-
-
-def _accepting(result: Result, ignore: Names) -> Result:
-    return replace(result, table=joined([result.table], result.metadata | {"ignore": ignored_kinds(ignore)}))
+    return StoredRun(path, {"ignore": ignored_kinds(ignore)}, reused=True)
 
 
 def _require_checkpoints(run: Run, found: Sequence[Save]) -> None:
@@ -160,7 +161,7 @@ class _Follower:
     def take(self, found: Sequence[Save], present: Sequence[Save] | None = None) -> bool:
         """Bring the table up to date, and say whether it has any step. `present` is given while watching."""
         table = self.table
-        left_out: list[dict[str, Any]] = []
+        left_out: list[_LeftOut] = []
         with table.locked():
             if self.afresh:
                 table.drop(list(table.steps))
@@ -187,7 +188,7 @@ class _Follower:
             raise TerrainError(causes[0] if causes else f"the checkpoints of {self.recorder.name} are gone")
         return bool(table.steps)
 
-    def _never_read(self, present: Sequence[Save]) -> list[dict[str, Any]]:
+    def _never_read(self, present: Sequence[Save]) -> list[_LeftOut]:
         """Checkpoints that an earlier look could not read, and that are gone."""
         known = {None, *self.table.steps, *(save.progress.step for save in present)}
         before = self.table.about.get("left_out", ())
@@ -198,8 +199,9 @@ class _Follower:
         number, table = save.progress.step, self.table
         if number is None:
             return save.trouble
-        stored, saves = table.steps.get(number), {(other.progress.step, other.origin) for other in present}
-        if stored and _is_older(save, stored) and (number, stored.origin) in saves:
+        stored = table.steps.get(number)
+        twins = (other.origin for other in present if other.progress.step == number)
+        if stored and _is_older(save, stored) and stored.origin in twins:
             return save.trouble
         step = Step(number, save.name, save.origin, save.fingerprint, save.written)
         step.loss, step.learning_rate = save.progress.loss, save.progress.learning_rate
@@ -248,6 +250,8 @@ class _Follower:
         there = {other.progress.step for other in present}
         self.table.drop([step for step in self.table.steps if step > stored.step and step not in there])
 
-    def result(self, ignore: Names) -> Result:
-        stored = read(self.table.slot.path)
-        return _accepting(replace(stored, reused=not self.wrote, displaced=self.table.displaced), ignore)
+    def result(self, ignore: Names, temporary: bool = False) -> Result:
+        table, accepted = self.table, {"ignore": ignored_kinds(ignore)}
+        return StoredRun(
+            table.slot.path, accepted, reused=not self.wrote, displaced=table.displaced, temporary=temporary
+        )

@@ -3,16 +3,18 @@
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+import pyarrow.parquet as pq
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.measure import Statistic
 from terrain.model.sites import Address
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from terrain.results.readings import Finding
 
 FOLDER = "read"  # the command in the metadata of several results that were read as one
+RUN = "track"  # the command in the metadata of a training run
 
 
 class Row(NamedTuple):
@@ -59,6 +62,7 @@ class Row(NamedTuple):
 
     @property
     def address(self) -> Address:
+        """Where its weight stands in the model."""
         return Address(self.component, self.stack, self.kind, self.layer, self.role, self.expert)
 
 
@@ -91,17 +95,20 @@ class Result:
         )
 
     @cached_property
-    def metadata(self) -> dict[str, Any]:
+    def metadata(self) -> Json:
+        """What the file says about the run: its command, models and metrics."""
         return tables.metadata_of(self.table.schema)
 
     @property
     def name(self) -> str:
+        """That of its model, or `a vs b`."""
         if self.metadata.get("command") == FOLDER:
             return f"of {len(self.metadata['results'])} files"
         return " vs ".join(model["name"] for model in self.metadata.get("models", ())[:2])
 
     @property
     def is_comparison(self) -> bool:
+        """Whether `compare` made it."""
         return self.metadata.get("command") == "compare"
 
     @property
@@ -134,12 +141,13 @@ class Result:
         """A row's `values` column."""
         return self.table["values"][row.position].as_py() or []
 
-    def array(self, row: Row) -> NDArray[Any]:
+    def array(self, row: Row) -> np.ndarray:
         """The same as a read-only array, without a copy."""
         values = self.table["values"][row.position].values
         return np.from_dlpack(values) if values else np.zeros(0)
 
     def shape(self, row: Row) -> list[int]:
+        """That of the row's weight."""
         return self.table["shape"][row.position].as_py()
 
     @cached_property
@@ -161,7 +169,55 @@ class Result:
         )
 
 
-def _cells(column: pa.Array) -> list[Any]:
+class StoredRun(Result):
+    """A run's table grows with each checkpoint, so it stays in its file until `table` is asked for.
+
+    The file is held open, and so the rows stay the same when a later checkpoint replaces it. `more` adds to the
+    metadata, and a `temporary` file gives the result no `path`.
+    """
+
+    def __init__(
+        self,
+        file: Path,
+        more: Mapping[str, object] | None = None,
+        *,
+        reused: bool = False,
+        displaced: Path | None = None,
+        temporary: bool = False,
+    ) -> None:
+        with tables.opening(file):
+            # Windows cannot replace a file that is open.
+            source = pa.BufferReader(file.read_bytes()) if os.name == "nt" else pa.OSFile(os.fsencode(file))
+            self._parquet, self._file = pq.ParquetFile(source), file
+            metadata = tables.metadata_of(self._parquet.schema_arrow)
+            tables.require_known_format(file, metadata["format_version"])
+        self.schema = tables.with_metadata(self._parquet.schema_arrow, metadata | dict(more or {}))
+        self.groups: int = self._parquet.num_row_groups
+        path, displaced = (None, None) if temporary else (file, displaced)
+        vars(self).update(path=path, reused=reused, displaced=displaced)  # the fields are frozen
+
+    @cached_property
+    def metadata(self) -> Json:
+        return tables.metadata_of(self.schema)
+
+    @cached_property
+    def table(self) -> pa.Table:  # type: ignore[override]
+        return self.read(range(self.groups)).replace_schema_metadata(self.schema.metadata)
+
+    def read(self, groups: Sequence[int], columns: Sequence[str] | None = None) -> pa.Table:
+        """Some of the file's row groups."""
+        with tables.opening(self._file):
+            return self._parquet.read_row_groups(groups, columns, use_threads=False)
+
+    def __repr__(self) -> str:
+        place = f" in {self.path}" if self.path else ""
+        return f"<Result {self.name}: {self._parquet.metadata.num_rows:,} rows{place}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Result, (self.table, self.path, self.reused, self.displaced)
+
+
+def _cells(column: pa.Array) -> list[object]:
     """Names repeat in thousands of rows, and are held once. Many columns are null throughout."""
     if column.null_count == len(column):
         return [None] * len(column)
@@ -183,7 +239,8 @@ def read(path: str | os.PathLike[str]) -> Result:
         >>> terrain.read("profiles").frame().groupby(["model", "statistic"])["value"].mean()
     """
     if not (path := Path(path)).is_dir():
-        return Result(tables.load(path), path)
+        is_run = (tables.peek(path) or {}).get("command") == RUN
+        return StoredRun(path) if is_run else Result(tables.load(path), path)
     files = sorted(
         file for file in path.glob("*.parquet") if file.is_file() and not file.name.startswith(".")
     )

@@ -1,15 +1,18 @@
 """The result format: one long table, with a JSON document in the file's metadata."""
 
+import io
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet as pq
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError, first_line
 from terrain.files import atomic_path
 from terrain.version import __version__
@@ -18,6 +21,8 @@ FORMAT_VERSION = 1
 _MOST_CHUNKS = 256
 _KEY = b"terrain"
 _GROUP_ROWS = 2**13
+_SIGNATURE = b"PAR1"
+_COPIED_BYTES = 2**20  # at a time
 
 SCHEMA = pa.schema(
     {
@@ -49,14 +54,18 @@ def from_lines(lines: Sequence[str]) -> pa.Table:
     ).slice(0, len(lines))
 
 
-def joined(parts: Sequence[pa.Table], metadata: Mapping[str, Any]) -> pa.Table:
+def joined(parts: Sequence[pa.Table], metadata: Mapping[str, object]) -> pa.Table:
     text = json.dumps(document(metadata))
     table = pa.concat_tables(parts or [from_lines([])]).replace_schema_metadata({_KEY: text})
     # Arrow walks the chunks to find a cell, and a large mixture has one for each task and metric.
     return table.combine_chunks() if table.column(0).num_chunks > _MOST_CHUNKS else table
 
 
-def document(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def with_metadata(schema: pa.Schema, metadata: Mapping[str, object]) -> pa.Schema:
+    return schema.with_metadata({_KEY: json.dumps(metadata)})
+
+
+def document(metadata: Mapping[str, object]) -> Json:
     return {**metadata, "format_version": FORMAT_VERSION, "terrain": __version__}
 
 
@@ -67,16 +76,58 @@ def save(table: pa.Table, path: Path) -> None:
 
 def save_groups(groups: Iterable[pa.Table], schema: pa.Schema, path: Path) -> None:
     """Each table becomes one row group, which can be read alone."""
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
-        with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=_TEXT) as writer:
+    with _replacing(path) as file, _writer(file, schema) as writer:
+        for group in groups:
+            writer.write_table(group, row_group_size=len(group))
+
+
+def append_groups(groups: Iterable[pa.Table], schema: pa.Schema, path: Path) -> None:
+    """Add row groups to a file of the same columns, and give it the schema's metadata.
+
+    Arrow cannot append, and encoding the stored groups again would take far longer than copying their bytes.
+    So those are slipped in ahead of the new groups, and the writer's footer gives way to one that lists both.
+    """
+    with _replacing(path) as file, path.open("rb") as old:
+        footers = [pq.read_metadata(old)]
+        sink = pa.PythonFile(file, "w")  # it counts the bytes, which gives the new groups their offsets
+        with _writer(sink, schema, footers) as writer:
+            end = _seek_footer(old)
+            old.seek(sink.tell())  # the writer has begun with the format's signature
+            while chunk := old.read(min(_COPIED_BYTES, end - old.tell())):
+                sink.write(chunk)
             for group in groups:
                 writer.write_table(group, row_group_size=len(group))
+        _seek_footer(file)
+        file.truncate()
+        # This writes a Parquet file that is all footer, and so starts with the signature too.
+        pq.write_metadata(schema, footer := io.BytesIO(), footers)
+        file.write(footer.getvalue().removeprefix(_SIGNATURE))
+
+
+def _seek_footer(file: BinaryIO) -> int:
+    """A Parquet file ends with its footer, four bytes of the footer's length, and the signature."""
+    end = file.seek(-4 - len(_SIGNATURE), os.SEEK_END)
+    return file.seek(end - int.from_bytes(file.read(4), "little"))
+
+
+def _writer(
+    file: BinaryIO, schema: pa.Schema, footers: list[pq.FileMetaData] | None = None
+) -> pq.ParquetWriter:
+    return pq.ParquetWriter(
+        file, schema, compression="zstd", use_dictionary=_TEXT, metadata_collector=footers
+    )
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    with atomic_path(path) as temporary, temporary.open("w+b") as file:
+        yield file
         file.flush()
         os.fsync(file.fileno())
 
 
 def write_results(
-    rows: Iterable[Mapping[str, Any]], path: str | os.PathLike[str], metadata: Mapping[str, Any]
+    rows: Iterable[Mapping[str, object]], path: str | os.PathLike[str], metadata: Mapping[str, object]
 ) -> None:
     """Store a plugin's own rows as a result.
 
@@ -92,11 +143,11 @@ def write_results(
     save(joined([from_lines([json.dumps(row, allow_nan=False) for row in cleaned])], metadata), Path(path))
 
 
-def metadata_of(schema: pa.Schema) -> dict[str, Any]:
+def metadata_of(schema: pa.Schema) -> Json:
     return json.loads(schema.metadata[_KEY])
 
 
-def peek(path: Path) -> dict[str, Any] | None:
+def peek(path: Path) -> Json | None:
     """The metadata alone; None if the file is not a result."""
     try:
         with path.open("rb") as file:
@@ -110,17 +161,23 @@ def require_known_format(path: Path, version: int) -> None:
         raise TerrainError(f"{path} has format version {version}; a newer terrain is needed to read it")
 
 
-def load(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+@contextmanager
+def opening(path: Path) -> Iterator[None]:
+    """Say in one line why a result cannot be read."""
     try:
-        with path.open("rb") as file:
-            table = pq.ParquetFile(file).read(columns, use_threads=False)
-        version = metadata_of(table.schema)["format_version"]
+        yield
     except FileNotFoundError as error:
         raise TerrainError(f"no such result: {path}") from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise TerrainError(
             f"{path} is not a result of terrain's, or is corrupt ({first_line(error)})"
         ) from error
+
+
+def load(path: Path) -> pa.Table:
+    with opening(path), path.open("rb") as file:
+        table = pq.ParquetFile(file).read(use_threads=False)
+        version = metadata_of(table.schema)["format_version"]
     require_known_format(path, version)
     if "other_layer" in table.column_names and "other_head" not in table.column_names:  # stored by 0.2.0
         place = table.column_names.index("other_layer") + 1

@@ -4,20 +4,19 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.files import digest
 from terrain.results import table as tables
-from terrain.results.result import Result
+from terrain.results.result import RUN, Result
 from terrain.results.store import Slot, keep_earlier
 from terrain.tracking.imprints import Imprints
 
-COMMAND = "track"
 SCHEMA = pa.schema([("step", pa.int64()), *tables.SCHEMA, ("other_step", pa.int64())])
 _MOST_IMPRINTS = 16
 _LATEST = 4  # steps that thinning spares
@@ -42,9 +41,9 @@ class Step:
     weights: str = ""
     history: str = ""
     metrics: dict[str, str] = field(default_factory=dict)
-    findings: list[dict[str, Any]] = field(default_factory=list)
-    notices: list[dict[str, Any]] = field(default_factory=list)
-    mismatches: list[dict[str, Any]] = field(default_factory=list)
+    findings: list[Json] = field(default_factory=list)
+    notices: list[Json] = field(default_factory=list)
+    mismatches: list[Json] = field(default_factory=list)
     tied: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
     replaces: str | None = None
@@ -60,12 +59,12 @@ class RunTable:
         self.slot = slot
         self.work = slot.work / f"run-{digest(slot.origins, slot.out.name)[:16]}"
         self.steps: dict[int, Step] = {}
-        self.about: dict[str, Any] = {}  # the rest of the metadata
+        self.about: Json = {}  # the rest of the metadata
         self.displaced: Path | None = None
         self._waiting: dict[int, Path] = {}
         self._file: pq.ParquetFile | None = None
         self._groups: dict[int, int] = {}
-        self._stored: dict[str, Any] | None = None
+        self._stored: Json | None = None
         self._kept: set[int] = set()
 
     @contextmanager
@@ -90,7 +89,7 @@ class RunTable:
         path = self.slot.path
         stored = tables.peek(path) or {}
         origins = [model.get("origin") for model in stored.get("models", ())]
-        self._stored = stored if stored.get("command") == COMMAND and origins == self.slot.origins else None
+        self._stored = stored if stored.get("command") == RUN and origins == self.slot.origins else None
         if self._stored:
             tables.require_known_format(path, stored["format_version"])
             self._file = pq.ParquetFile(path.open("rb"))
@@ -136,7 +135,7 @@ class RunTable:
             self.steps = {number: step for number, step in self.steps.items() if number not in steps}
             self.write()
 
-    def metadata(self) -> dict[str, Any]:
+    def metadata(self) -> Json:
         steps = [self.steps[number] for number in sorted(self.steps)]
         failures = {plugin: why for step in steps[::-1] for plugin, why in step.failures.items()}
         return tables.document(self.about | {"failures": failures, "steps": [vars(step) for step in steps]})
@@ -147,20 +146,31 @@ class RunTable:
         if not self._waiting and digest(metadata) == digest(self._stored):
             return False
 
+        schema, appending = tables.with_metadata(SCHEMA, metadata), self._only_grows()
+        new = [step for step in sorted(self.steps) if step in self._waiting or not appending]
+
         def groups() -> Iterator[pa.Table]:
-            yield from filter(len, map(self.rows, sorted(self.steps)))
+            yield from filter(len, map(self.rows, new))
             self._close()  # or Windows would not let the file be replaced
 
         with self.slot.locked():
             path = self.slot.path
             if path.exists() and not self._stored:
                 self.displaced = keep_earlier(path)
-            tables.save_groups(groups(), tables.joined([SCHEMA.empty_table()], metadata).schema, path)
+            (tables.append_groups if appending else tables.save_groups)(groups(), schema, path)
         for part in self._waiting.values():
             part.unlink()
         self._waiting = {}
         self._open()
         return True
+
+    def _only_grows(self) -> bool:
+        """Whether all of the file's rows stay, and the new steps come after them."""
+        if not (self._file and self._groups and self._file.schema_arrow.equals(SCHEMA)):
+            return False
+        return self._groups.keys() <= self.steps.keys() and all(
+            step > max(self._groups) for step in self._waiting
+        )
 
     def result(self, parts: Sequence[pa.Table], **more: object) -> Result:
         """These rows, with the metadata of the whole run."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import duckdb
 import numpy as np
 import pandas
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.numpy import save_file
@@ -181,6 +183,52 @@ def test_one_more_checkpoint_costs_one_though_the_others_are_deleted(reads):
     grown = track(save_run(part(versions, 40)))
     assert reads == ["checkpoint-40"] and rows(grown.table) == rows(whole.table)
     assert track().reused and len(reads) == 1 and not Path("profiles/earlier").exists()
+
+
+def test_a_grown_table_is_plain_parquet_and_its_old_steps_are_not_read_whole(monkeypatch):
+    versions = small(range(10, 70, 10))
+    whole = track(save_run(versions, "whole"))
+    track(save_run(part(versions, 10, 20, 30)))
+    earlier = track(save_run(part(versions, 40, 50)))
+    decoded, read_groups = set(), pq.ParquetFile.read_row_groups
+
+    def spy(file, groups, columns=None, **options):
+        decoded.update(groups if columns is None or "values" in columns else ())
+        return read_groups(file, groups, columns, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pq.ParquetFile, "read_row_groups", spy)
+        patch.setattr(pq.ParquetFile, "read_row_group", lambda file, one, **more: spy(file, [one], **more))
+        grown = track(save_run(part(versions, 60)))
+        assert terrain.summary(grown)["timeline"] == terrain.summary(whole)["timeline"] and "rows" in repr(
+            grown
+        )
+    assert decoded == {4, 5} and rows(pq.read_table(TABLE)) == rows(whole.table)
+    assert (
+        duckdb.sql(f"FROM '{TABLE}'").fetchall()
+        == duckdb.sql(f"SELECT * REPLACE ('run' AS model) FROM '{whole.path}'").fetchall()
+    )
+    assert TABLE.stat().st_size == pytest.approx(whole.path.stat().st_size, abs=500)  # no old footer is left
+    assert steps_of(earlier) == steps_of(pickle.loads(pickle.dumps(earlier))) == [10, 20, 30, 40, 50]
+
+
+def test_histories_are_those_of_pandas_however_the_table_is_cut():
+    versions = small([10, 20, 30])
+    versions[10]["extra.weight"] = versions[20]["extra.weight"] = np.ones((3, 4), np.float32)
+    versions[20]["a.weight"] = np.ones((5, 4), np.float32)
+    stored = track(save_run(versions))
+    frame, keys = stored.frame(), [("health", "rms"), ("motion", "speed")]
+    pq.write_table(stored.table, "cut.parquet", row_group_size=100)
+    for result in (stored, terrain.read("cut.parquet"), terrain.Result(stored.table.combine_chunks())):
+        for (_, statistic), series in terrain.histories(result, keys).items():
+            expected = frame[frame.statistic == statistic].pivot(
+                index="step", columns="tensor", values="value"
+            )
+            np.testing.assert_array_equal(series.values, expected[[row.tensor for row in series.rows]])
+            shapes = {row.tensor: series.latest.shape(row) for row in series.rows}
+            assert len(shapes) == expected.shape[1] and shapes["a.weight"] == [5, 4]
+        assert len(terrain.at_step(result, 20).table) == (frame.step == 20).sum()
+        assert terrain.history(result, "no", "such").values.shape == (3, 0)
 
 
 def test_an_earlier_checkpoint_and_lost_imprints_give_the_same_table():

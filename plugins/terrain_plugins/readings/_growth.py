@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from terrain import Finding, History, Result, format_number, history
+from terrain import Finding, History, format_number
+from terrain_plugins.readings._pace import Histories
 from terrain_plugins.readings._tensors import SMALLEST_SIDE, Notice, Tensors
 
 GROWTH = 3  # times an earlier norm
@@ -17,8 +18,7 @@ SUDDEN, GRADUAL = 0.5, 0.25  # of the rank at the checkpoint before, and of the 
 Floats = NDArray[np.float64]
 
 
-def runaway_norms(result: Result) -> Iterator[Finding]:
-    rms = history(result, "health", "rms")
+def runaway_norms(rms: History) -> Iterator[Finding]:
     tensors = Tensors(rms.latest)
     offsets = np.array([tensors.is_offset_gain(row) for row in rms.rows], bool)
     gains = offsets | np.array([tensors.is_gain(row) for row in rms.rows], bool)
@@ -32,9 +32,8 @@ def runaway_norms(result: Result) -> Iterator[Finding]:
         yield Finding("runaway norm", rms.rows[index].tensor, text, step=int(rms.steps[now]))
 
 
-def runaway_logits(result: Result) -> Iterator[Finding]:
+def runaway_logits(scale: History) -> Iterator[Finding]:
     """A logit is a product of two weights, so each limit is squared."""
-    scale = history(result, "logit_scale", "largest")
     for now, index, then in _runaways(scale, scale.values, scale.values > SATURATING, power=2):
         row = scale.rows[index]
         text = f"the largest logit of head {row.head} {_grew(scale, scale.values, now, index, then)}"
@@ -55,15 +54,20 @@ def _runaways(
     """
     steps, reported = series.steps, np.zeros(len(series.rows), bool)
     relative = values / _of_the_role(series, values)
+    positive = np.where(values > 0, values, np.nan)
+    lowest = np.fmin.accumulate(positive, axis=0)
     for now in range(1, len(steps)):
-        growth = np.where(values[:now] > 0, values[now] / values[:now], np.nan)
-        limits = np.maximum(GROWTH, (steps[now] / steps[:now]) ** POWER) ** power
-        excess = np.nan_to_num(growth / limits[:, None])
         alone = np.minimum(relative[now], relative[now] / relative[0]) > APART**power
-        found = np.flatnonzero(((excess.max(axis=0) > 1) | alone) & large[now] & ~reported)
-        reported[found] = True
-        for index in sorted(found.tolist(), key=lambda index: -excess[:, index].max()):
-            yield now, index, int(excess[:, index].argmax()) if excess[:, index].max() > 1 else 0
+        grown = values[now] > GROWTH**power * lowest[now - 1]
+        suspects = np.flatnonzero((grown | alone) & large[now] & ~reported)
+        limits = np.maximum(GROWTH, (steps[now] / steps[:now]) ** POWER) ** power
+        excess = np.nan_to_num(values[now, suspects] / positive[:now, suspects] / limits[:, None])
+        largest = excess.max(axis=0)
+        for suspect in np.argsort(-largest, kind="stable"):
+            index, too_fast = int(suspects[suspect]), largest[suspect] > 1
+            if too_fast or alone[index]:
+                reported[index] = True
+                yield now, index, int(excess[:, suspect].argmax()) if too_fast else 0
 
 
 def _of_the_role(series: History, values: Floats) -> Floats:
@@ -84,10 +88,10 @@ def _median(values: Floats) -> Floats:
     return np.sort(values, axis=1)[np.arange(len(values)), middles]
 
 
-def collapsing_ranks(result: Result) -> Iterator[Finding]:
+def collapsing_ranks(run: Histories) -> Iterator[Finding]:
     """The whole spectrum sees more, and the probes stand in where it was not measured."""
     for metric in ("spectrum", "probed_rank"):
-        rank = history(result, metric, "effective_rank")
+        rank = run[metric, "effective_rank"]
         tensors, values = Tensors(rank.latest), rank.values
         if tensors.model["update"]:  # a LoRA has a low rank by design
             return

@@ -5,19 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from terrain import Conclusions, Finding, Result, history, reading
+from terrain import Conclusions, Finding, Json, Result, histories, reading
 from terrain_plugins.readings import _growth, _pace
+from terrain_plugins.readings._pace import Histories
 from terrain_plugins.readings._tensors import Notice
 
 EVENTS = ("jump", "restart", "unread", "standstill")  # these can recur; any other is reported where it starts
 # A cause comes before its effects, within a step.
 ORDER = ("nonfinite", "restart", "rank collapse", "jump", "runaway logits", "runaway norm")
 AS_INITIALISED = ("zero", "duplicated layers", "identical experts", "duplicated neurons", "stray norm")
+WATCHED = [
+    *(("motion", name) for name in ("change", "speed", "distance", "cosine", "return_ratio")),
+    *(("health", name) for name in ("rms", "max_abs", "nonfinite")),
+    *((metric, "effective_rank") for metric in ("spectrum", "probed_rank")),
+    ("logit_scale", "largest"),
+]
 Floats = NDArray[np.float64]
 
 
@@ -27,8 +33,9 @@ def timeline(result: Result) -> Conclusions | None:
     if result.metadata.get("command") != "track":
         return None
     conclusions = Conclusions(checked=_looked_at(result))
+    run = histories(result, WATCHED)
     with np.errstate(all="ignore"):
-        found = _first_of_each(_in_time(result))
+        found = _first_of_each(_in_time(result, run))
     for finding in found:
         (conclusions.notices if isinstance(finding, Notice) else conclusions.findings).append(finding)
     ignore = result.metadata.get("ignore", ())
@@ -44,21 +51,21 @@ def timeline(result: Result) -> Conclusions | None:
         )
     conclusions.data = {
         "first_trouble": next((finding.step for finding in shown if finding.step is not None), None),
-        "timeline": _lines(result, shown),
+        "timeline": _lines(result, run, shown),
     }
     return conclusions
 
 
-def _in_time(result: Result) -> list[Finding]:
-    motion = _pace.Motion(result)
+def _in_time(result: Result, run: Histories) -> list[Finding]:
+    motion = _pace.Motion(run)
     restarts = [*_pace.restarts(motion), *_saved_again(result, motion)]
     returned = {finding.step for finding in restarts}
-    jumps, runaways = list(_pace.jumps(motion)), list(_growth.runaway_norms(result))
+    jumps, runaways = list(_pace.jumps(motion)), list(_growth.runaway_norms(run["health", "rms"]))
     found = [
         *{finding.step: finding for finding in restarts[::-1]}.values(),
-        *_growth.collapsing_ranks(result),
+        *_growth.collapsing_ranks(run),
         *(finding for finding in jumps if finding.step not in returned),
-        *_growth.runaway_logits(result),
+        *_growth.runaway_logits(run["logit_scale", "largest"]),
         *runaways,
         *_pace.frozen(motion, [*jumps, *runaways]),
         *_pace.standstills(motion),
@@ -84,7 +91,7 @@ def _first_of_each(found: Sequence[Finding]) -> list[Finding]:
     return list(firsts.values())
 
 
-def _of_each_checkpoint(steps: Sequence[dict[str, Any]]) -> Iterator[Finding]:
+def _of_each_checkpoint(steps: Sequence[Json]) -> Iterator[Finding]:
     """What `check` finds. Models start with zeros and copies by design, so at step 0 those are no fault."""
     for step in steps:
         for record in (*step["findings"], *step["mismatches"]):
@@ -154,23 +161,23 @@ def _answer(result: Result, findings: Sequence[Finding]) -> str:
     return f"Trouble starts {when}: {what}."
 
 
-def _lines(result: Result, findings: Sequence[Finding]) -> list[dict[str, Any]]:
+def _lines(result: Result, run: Histories, findings: Sequence[Finding]) -> list[Json]:
     """Motion is the median over the matrices that move."""
     figures: dict[str, list[float | None]] = {}
-    change = history(result, "motion", "change")
+    change = run["motion", "change"]
     matrices = np.array([len(change.latest.shape(row)) > 1 for row in change.rows], bool)
     moving = (change.values > 0) & (matrices if matrices.any() else True)
     # Where nothing moves the speed is zero, and not unknown.
     moving |= ~moving.any(axis=1, keepdims=True)
     for name in ("speed", "distance", "cosine"):
-        series = history(result, "motion", name)
+        series = run["motion", name]
         figures[name] = _over_weights(np.where(moving, series.values, np.nan), np.median)
         figures[f"{name}_chance"] = _over_weights(np.where(moving, series.chances, np.nan), np.median)
-    figures["logit_scale"] = _over_weights(history(result, "logit_scale", "largest").values, np.max)
-    rank = history(result, "probed_rank", "effective_rank")
+    figures["logit_scale"] = _over_weights(run["logit_scale", "largest"].values, np.max)
+    rank = run["probed_rank", "effective_rank"]
     figures["least_rank_share"] = _over_weights(rank.values / rank.chances, np.min)
-    figures["max_abs"] = _over_weights(history(result, "health", "max_abs").values, np.max)
-    figures["nonfinite"] = _over_weights(history(result, "health", "nonfinite").values, np.sum)
+    figures["max_abs"] = _over_weights(run["health", "max_abs"].values, np.max)
+    figures["nonfinite"] = _over_weights(run["health", "nonfinite"].values, np.sum)
     line_of = {step: line for line, step in enumerate(change.steps.tolist())}
     return [
         {
@@ -188,6 +195,6 @@ def _lines(result: Result, findings: Sequence[Finding]) -> list[dict[str, Any]]:
     ]
 
 
-def _over_weights(values: Floats, reduce: Callable[[Floats], Any]) -> list[float | None]:
+def _over_weights(values: Floats, reduce: Callable[[Floats], np.floating]) -> list[float | None]:
     known = (line[np.isfinite(line)] for line in values)
     return [float(reduce(line)) if len(line) else None for line in known]
