@@ -6,11 +6,17 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from terrain.callbacks.tracker import Tracker
 from terrain.errors import TerrainError
 from terrain.sources.source import local_origin
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.loggers import Logger
+    from lightning.pytorch.utilities.types import STEP_OUTPUT
+    from torch import Tensor
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -20,13 +26,13 @@ class LightningHooks:
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker, self._own_log = tracker, tracker.log
-        self._loggers: list[Any] = []
-        self._loss: Any = None
+        self._loggers: list[Logger] = []
+        self._loss: Tensor | None = None
         self._run: dict[str, str] = {}  # the folder that names the table, as a checkpoint records it
         self._resumed: Mapping[str, str] = {}
         tracker.log = self._log
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._loggers, self._loss = trainer.loggers, None
         folder = Path(trainer.log_dir or trainer.default_root_dir).resolve()
         # A resumed run gets a new `version_N`, and goes on in the table of the one that it started in.
@@ -37,27 +43,34 @@ class LightningHooks:
         self.tracker.begin(folder)
         self._step(trainer, force=False)
 
-    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: "Trainer", module: "LightningModule", checkpoint: dict[str, Mapping[str, str]]
+    ) -> None:
         checkpoint["terrain"] = self._run
 
-    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: "Trainer", module: "LightningModule", checkpoint: dict[str, Mapping[str, str]]
+    ) -> None:
         self._resumed = checkpoint.get("terrain", {}) if trainer.state.fn == "fit" else {}
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
+    def on_train_batch_end(
+        self, trainer: "Trainer", module: "LightningModule", outputs: "STEP_OUTPUT", batch: object, index: int
+    ) -> None:
         self._loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if self._loss is not None and module.automatic_optimization:  # Lightning has divided it
             self._loss = self._loss * trainer.accumulate_grad_batches
         self._step(trainer, force=False)
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
+    def on_train_end(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._step(trainer, force=True)
         self.tracker.close()
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: "Trainer", module: "LightningModule", exception: BaseException) -> None:
         self.tracker.close()
 
-    def _step(self, trainer: Any, force: bool) -> None:
-        self.tracker.step(trainer.model, trainer.global_step, loss=self._loss, force=force)
+    def _step(self, trainer: "Trainer", force: bool) -> None:
+        model = trainer.lightning_module if trainer.model is None else trainer.model
+        self.tracker.step(model, trainer.global_step, loss=self._loss, force=force)
         trainer.should_stop = trainer.should_stop or self.tracker.should_stop
 
     def _log(self, scalars: dict[str, float], step: int) -> None:

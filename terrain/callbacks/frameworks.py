@@ -1,15 +1,25 @@
 """The callbacks' public names. A framework is imported only when its callback is asked for."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
-from terrain.callbacks.tracker import Tracker
+from terrain.api.keywords import Keywords, Names
+from terrain.callbacks.tracker import Log, Tracker
 
 if TYPE_CHECKING:
     from terrain.callbacks.for_lightning import LightningHooks
     from terrain.callbacks.for_trainer import TrainerHooks
 
 
-def trainer_callback(name: str | None = None, **options: Any) -> "TrainerHooks":
+class TrackerKeywords(Keywords, total=False):
+    """The keyword arguments of `Tracker`."""
+
+    every: int
+    stop: bool
+    ignore: Names
+    log: Log | None
+
+
+def trainer_callback(name: str | None = None, **options: Unpack[TrackerKeywords]) -> "TrainerHooks":
     """A callback for the transformers Trainer, which logs to wherever `report_to` says.
 
     Args:
@@ -27,7 +37,7 @@ def trainer_callback(name: str | None = None, **options: Any) -> "TrainerHooks":
     return TrainerHooks(Tracker(name, **options))
 
 
-def lightning_callback(name: str | None = None, **options: Any) -> "LightningHooks":
+def lightning_callback(name: str | None = None, **options: Unpack[TrackerKeywords]) -> "LightningHooks":
     """A callback for Lightning, which logs to the trainer's loggers.
 
     Args:

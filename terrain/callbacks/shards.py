@@ -70,7 +70,7 @@ def _by_wrapper(model: torch.nn.Module) -> Iterator[Part]:
     wrappers = {name: module for name, module in model.named_modules() if isinstance(module, Wrapper)}
     for wrapper in wrappers.values():
         size = sum(map(_size, wrapper.params)) * wrapper.world_size
-        _require_room(wrapper.compute_device, size)
+        _require_room(wrapper.compute_device or torch.device("cpu"), size)
 
     def parts() -> Iterator[Part]:
         if not isinstance(model, Wrapper):

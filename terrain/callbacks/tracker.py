@@ -27,6 +27,7 @@ from terrain.tracking.store import RunTable, Step, thinned
 if TYPE_CHECKING:
     import torch
 
+Log = Callable[[dict[str, float], int], object]  # is given the scalars and their step
 LOGGER = logging.getLogger("terrain")
 _WINDOW = 24  # steps that a new one is judged against, so that its cost does not grow with the run
 _WRITING_SHARE = 0.02  # of the time, at most, for rewriting the table
@@ -65,7 +66,7 @@ class Tracker:
         every: int = 100,
         stop: bool = False,
         ignore: Names = None,
-        log: Callable[[dict[str, float], int], object] | None = None,
+        log: Log | None = None,
         **options: Unpack[Keywords],
     ) -> None:
         self._options = Options.of(Tracker, options)

@@ -1,14 +1,14 @@
 """A run on the screen: the answer, a line for each step, and the findings in order of time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 from rich.text import Text
 
+from terrain.aliases import Json
 from terrain.cli.findings_view import finding_lines
 from terrain.cli.screen import console, model_line, number, text
 from terrain.cli.summary_view import named_statistics
@@ -23,7 +23,6 @@ _LEGEND = (
     "Medians over the matrices / what a random walk gives. speed: relative change per step; "
     "distance: relative change since the first checkpoint; cosine: between the last two changes."
 )
-Line = Mapping[str, Any]
 
 
 class Timeline:
@@ -59,7 +58,7 @@ class Timeline:
             self.screen.print(line)
 
     def _table(self, result: Result, conclusions: Conclusions) -> list[Text]:
-        lines: Sequence[Line] = conclusions.data.get("timeline", ())
+        lines: Sequence[Json] = conclusions.data.get("timeline", ())
         columns = {"step": [f"{line['step']:,}" for line in lines]}
         if any(line["loss"] is not None for line in lines):
             columns["loss"] = [number(line["loss"]) for line in lines]

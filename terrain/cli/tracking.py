@@ -1,6 +1,6 @@
 """`terrain track`. `terrain --help` loads this module, so everything else is imported when it runs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 import click
 
@@ -9,6 +9,7 @@ from terrain.cli import options
 from terrain.cli.commands import finish, print_json
 
 if TYPE_CHECKING:
+    from terrain.api.keywords import Keywords
     from terrain.results.result import Result
 
 
@@ -24,7 +25,16 @@ if TYPE_CHECKING:
 @click.option("--ignore", metavar="KIND[:GLOB]", multiple=True, help="Accept a known finding.")
 @options.fail_on_findings
 @options.measuring
-def track(run: tuple[str, ...], fail_on_findings: bool, as_json: bool, show: str | None, **rest: Any) -> None:
+def track(
+    run: tuple[str, ...],
+    fail_on_findings: bool,
+    as_json: bool,
+    show: str | None,
+    watch: bool,
+    timeout: float | None,
+    ignore: tuple[str, ...],
+    **rest: "Unpack[Keywords]",
+) -> None:
     """When and where did a training run break? Writes profiles/<run>--track.parquet.
 
     RUN is a trainer's output folder, or revisions on the Hub as 'owner/name@step*'. Only new checkpoints are
@@ -40,7 +50,8 @@ def track(run: tuple[str, ...], fail_on_findings: bool, as_json: bool, show: str
             timeline.print_new_steps(result)
         return fail_on_findings and bool(conclude(result).findings)
 
-    result = terrain.track(run if run[1:] else run[0], on_update=on_update, **rest)
+    named = run if len(run) > 1 else run[0]
+    result = terrain.track(named, watch=watch, timeout=timeout, on_update=on_update, ignore=ignore, **rest)
     if as_json:
         print_json(terrain.summary(result))
     else:

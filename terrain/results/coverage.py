@@ -4,10 +4,10 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import groupby
-from typing import Any
 
 import pyarrow as pa
 
+from terrain.aliases import Json
 from terrain.model.sites import KINDS
 from terrain.results.result import Result
 from terrain.results.table import joined
@@ -19,7 +19,7 @@ def coverage(result: Result) -> dict[str, set[str]]:
     return {name: set(result.only(name) or KINDS) for name in result.metadata["metrics"]}
 
 
-def still_valid(result: Result, metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, set[str]]:
+def still_valid(result: Result, metrics: Mapping[str, Json]) -> dict[str, set[str]]:
     """The coverage of those of its metrics that finished, with the code and settings that `metrics` records."""
     stored, records = result.metadata["metrics"], json.loads(json.dumps(metrics))
     return {

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Any
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError, first_line
 from terrain.registry import plugins
 from terrain.results.result import FOLDER, Result
@@ -48,7 +48,7 @@ class Conclusions:
 
     remarks: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    data: dict[str, Any] = field(default_factory=dict)
+    data: Json = field(default_factory=dict)
     brief: str = ""
     failures: dict[str, str] = field(default_factory=dict)
     notices: list[Finding] = field(default_factory=list)

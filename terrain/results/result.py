@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from terrain.aliases import Json
+from terrain.aliases import Json, JsonValue
 from terrain.errors import TerrainError
 from terrain.measure import Statistic
 from terrain.model.sites import Address
@@ -201,7 +201,7 @@ class StoredRun(Result):
         return tables.metadata_of(self.schema)
 
     @cached_property
-    def table(self) -> pa.Table:  # type: ignore[override]
+    def table(self) -> pa.Table:
         return self.read(range(self.groups)).replace_schema_metadata(self.schema.metadata)
 
     def read(self, groups: Sequence[int], columns: Sequence[str] | None = None) -> pa.Table:
@@ -217,7 +217,7 @@ class StoredRun(Result):
         return Result, (self.table, self.path, self.reused, self.displaced)
 
 
-def _cells(column: pa.Array) -> list[object]:
+def _cells(column: pa.Array) -> list[JsonValue]:
     """Names repeat in thousands of rows, and are held once. Many columns are null throughout."""
     if column.null_count == len(column):
         return [None] * len(column)

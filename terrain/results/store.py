@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.files import atomic_path, digest
 from terrain.results import table as tables
@@ -78,7 +78,7 @@ class Slot:
 
         return FileLock(self.work / "lock")
 
-    def write(self, result: Result, details: Callable[[Collection[str]], dict[str, Any]]) -> Result:
+    def write(self, result: Result, details: Callable[[Collection[str]], Json]) -> Result:
         """Add its rows to those of the same weights. A file that would lose any is first kept in `earlier/`.
 
         `details` gives the metadata that depends on which kinds of weight the file covers.

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict
 from statistics import fmean, median
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from terrain.aliases import Json
 from terrain.measure import Statistic
 from terrain.results.history import at_step
 from terrain.results.readings import conclude
@@ -61,7 +62,7 @@ def centre_of(rows: Sequence[Row], column: str) -> float | None:
     return median(cells) if rows[0].skewed else fmean(cells)
 
 
-def beside_chance(rows: Sequence[Row]) -> dict[str, Any]:
+def beside_chance(rows: Sequence[Row]) -> Json:
     """Summarise rows beside their chance level, which varies with shape and so is taken over the same rows.
 
     Args:
@@ -125,7 +126,7 @@ def headlines(result: Result) -> list[tuple[str, str]]:
     ]
 
 
-def summary(result: Result) -> dict[str, Any]:
+def summary(result: Result) -> Json:
     """Say what a result shows, as plain data.
 
     Args:
@@ -154,7 +155,7 @@ def summary(result: Result) -> dict[str, Any]:
     }
 
 
-def _statistic(result: Result, metric: str, name: str) -> dict[str, Any]:
+def _statistic(result: Result, metric: str, name: str) -> Json:
     rows, statistic = measured(result, metric, name), result.statistics[metric, name]
     extreme = furthest(rows, statistic)
     kinds = grouped(rows, lambda row: row.kind)

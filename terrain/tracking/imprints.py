@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from terrain.algebra.backend import Array, Backend
 from terrain.algebra.matrix import Matrix
+from terrain.aliases import Json
 from terrain.files import atomic_path
 from terrain.measure import Metric, Statistic, Value
 from terrain.model.sites import Address
@@ -81,7 +82,7 @@ IMPRINT = Choice("imprint", {}, Plugin("imprint", _METRIC, OWN_PACKAGE, __versio
 class Imprint(NamedTuple):
     """`place` has the columns that file a row under the weight. `norm` is exact, or None for NaN."""
 
-    place: dict[str, Any]
+    place: Json
     norm: float | None
     values: NDArray[np.float32]
 
@@ -128,5 +129,5 @@ class Imprints:
         return total.hexdigest()[:32]
 
 
-def _address(place: Mapping[str, Any]) -> Address:
+def _address(place: Json) -> Address:
     return Address(*(place[name] for name in Address._fields))

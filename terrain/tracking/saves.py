@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
+from terrain.aliases import Config, Json
 from terrain.errors import TerrainError
 from terrain.files import read_json
 from terrain.sources.selection import is_weights
@@ -138,9 +138,9 @@ def _trainer_progress(file: Path, version: Stamp) -> Progress | None:
     return Progress(step, number(last, ["loss"]), number(last, ["learning_rate"]), finished)
 
 
-def own_progress(checkpoint: Path, config: Mapping[str, Any]) -> Progress:
+def own_progress(checkpoint: Path, config: Config) -> Progress:
     """From the numbers stored beside the weights, and then from the name."""
-    stored: dict[str, Any] = {}
+    stored: Json = {}
     for section in ("file_metadata", "records"):
         stored |= config[section] if isinstance(config.get(section), dict) else {}
     steps = _count(stored, _STEP_KEYS), step_in_name(checkpoint.name), _count(stored, ["epoch"])
@@ -168,7 +168,7 @@ def _logged_losses(file: Path, version: Stamp) -> dict[int, float]:
     return {step + 1: loss for step, loss in pairs if step is not None and loss is not None}
 
 
-def number(values: Mapping[str, Any], keys: Iterable[str]) -> float | None:
+def number(values: Config, keys: Iterable[str]) -> float | None:
     """The first of the keys that holds a finite number, or text that spells one."""
     for key in keys:
         try:
@@ -179,6 +179,6 @@ def number(values: Mapping[str, Any], keys: Iterable[str]) -> float | None:
     return None
 
 
-def _count(values: Mapping[str, Any], keys: Iterable[str]) -> int | None:
+def _count(values: Config, keys: Iterable[str]) -> int | None:
     value = number(values, keys)
     return int(value) if value is not None and 0 <= value < 1e15 and value.is_integer() else None

@@ -1,7 +1,7 @@
 """The page of a run: curves over the steps, and maps of step by layer, with the findings marked."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ..parts import Figure, Part, Table, View
 from ..sections import Finding
 
 Key = tuple[str, str]
+Place = tuple[str, str]  # the labels of a stack and of a layer
 # The label, the timeline's key, and whether the axis is logarithmic.
 CURVES = [
     ("loss", "loss", False),
@@ -42,12 +43,15 @@ def page(result: Result) -> Iterator[Part]:
         "Motion is the median over the matrices that move. Dashed is a random walk. A cross marks findings.",
         [View("curves", "Each point is a checkpoint.", list(_curves(lines, findings)))],
     )
-    keys = dict.fromkeys([*FIRST_MAPS, *terrain.headlines(terrain.at_step(result))])
+    mapped = dict.fromkeys([*FIRST_MAPS, *terrain.headlines(terrain.at_step(result))])
+    run = terrain.histories(result, [*mapped, ("motion", "change")])
+    # A finding about a gain or a bias is marked at its layer too.
+    places = {row.tensor: _place(row) for row in run["motion", "change"].rows}
     yield Figure(
         "steps",
         "Step by layer",
         "A cell is the mean over a layer's matrices, or its largest head. A cross marks findings.",
-        [_map_view(result, key, findings) for key in keys if key in result.statistics],
+        [_map_view(run[key], key, findings, places) for key in mapped if key in result.statistics],
     )
     names = ["loss", "speed", "speed_chance", "distance", "distance_chance", "cosine"]
     yield Table(
@@ -86,15 +90,12 @@ def _named(findings: Sequence[Finding]) -> str:
     return f"{findings[0]['kind']} in {findings[0]['tensor']}{more}"
 
 
-def _map_view(result: Result, key: Key, findings: Sequence[Finding]) -> View:
-    series = terrain.history(result, *key)
+def _map_view(series: History, key: Key, findings: Sequence[Finding], places: Mapping[str, Place]) -> View:
     matrices = [index for index, row in enumerate(series.rows) if len(series.latest.shape(row)) > 1]
     stacks: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index in sorted(matrices, key=lambda index: _depth(series.rows[index])):
         stack, layer = _place(series.rows[index])
         stacks[stack][layer].append(index)
-    # A finding about a gain or a bias is marked at its layer too.
-    places = {row.tensor: _place(row) for row in terrain.history(result, "motion", "change").rows}
     steps, panels = series.steps.tolist(), []
     for stack, layers in stacks.items():
         cells = defaultdict(list)
@@ -105,14 +106,14 @@ def _map_view(result: Result, key: Key, findings: Sequence[Finding]) -> View:
         marks = [Mark(column, row, _named(found)) for (column, row), found in cells.items()]
         panels.append(_map(stack, series, layers, key, marks))
     known = [panel for panel in panels if np.isfinite(np.asarray(panel.z)).any()]
-    return View(" ".join(key), result.statistics[key].meaning, known)
+    return View(" ".join(key), series.latest.statistics[key].meaning, known)
 
 
 def _depth(row: Row) -> tuple[bool, int]:
     return row.layer is None and row.kind != "embedding", -1 if row.layer is None else row.layer
 
 
-def _place(row: Row) -> tuple[str, str]:
+def _place(row: Row) -> Place:
     stack = " ".join(filter(None, [row.component, row.stack])) or "model"
     return stack, row.kind if row.layer is None else str(row.layer)
 
