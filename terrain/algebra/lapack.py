@@ -8,19 +8,21 @@ import ctypes
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-Floats = NDArray[np.floating[Any]]
+from terrain.checkpoint.tensors import Floats
+
+Argument = bytes | int | float | NDArray[np.generic]
 
 _SYMBOL = "scipy_{}_64_"  # in NumPy's wheels; the suffix promises 64-bit integers
-_SCALARS: dict[type, Any] = {bytes: ctypes.c_char, int: ctypes.c_int64}
 _PANEL = 16  # columns that the one-stage reduction takes at a time
 _CACHE = 18 * 2**20  # bytes. A larger matrix outgrows the cache, and going through a band is faster
 _BAND = 384  # bytes of a row
-_STRIP = 64  # rows that are mirrored at a time
+_STRIP = 16  # rows that are mirrored at a time
+_BELOW = np.tri(_STRIP, k=-1, dtype=bool)
+_LINE = 64  # bytes of a cache line
 _PIVOT_PANEL = 64  # columns that L·D·Lᵀ takes at a time
 
 
@@ -48,7 +50,7 @@ def usable() -> bool:
             if solve is None or lower is None or positive_count(centred, 0) != n // 2:
                 return False
             spectra = (
-                tridiagonal_eigenvalues(*reduce(second.copy())) for reduce in (_in_one_stage, _in_two_stages)
+                tridiagonal_eigenvalues(*reduce(_copy(second))) for reduce in (_in_one_stage, _in_two_stages)
             )
             errors = [
                 *(found - expected for found in spectra),
@@ -62,31 +64,45 @@ def usable() -> bool:
     return True
 
 
-def _call(
-    routine: str, dtype: DTypeLike, *arguments: bytes | int | float | NDArray[Any], status: bool = True
-) -> int:
+def _call(routine: str, dtype: DTypeLike, *arguments: Argument, status: bool = True) -> int:
     """Fortran takes everything by reference, and then the length of each string."""
     prefix, real = ("s", ctypes.c_float) if np.dtype(dtype) == np.float32 else ("d", ctypes.c_double)
-
-    def reference(value: Any) -> Any:
+    info, references, lengths = ctypes.c_int64(0), list[object](), []
+    for value in arguments:
         if isinstance(value, np.ndarray):
-            return ctypes.c_void_p(value.ctypes.data)
-        return ctypes.byref(_SCALARS.get(type(value), real)(value))
-
-    info = np.zeros(1, np.int64)
-    references = map(reference, [*arguments, info] if status else arguments)
-    lengths = (ctypes.c_size_t(1) for value in arguments if isinstance(value, bytes))
+            references.append(ctypes.c_void_p(value.ctypes.data))
+        elif isinstance(value, bytes):
+            references.append(value)
+            lengths.append(ctypes.c_size_t(1))
+        else:
+            references.append(ctypes.byref(ctypes.c_int64(value) if isinstance(value, int) else real(value)))
+    if status:
+        references.append(ctypes.byref(info))
     getattr(openblas(), _SYMBOL.format(prefix + routine))(*references, *lengths)
-    assert info[0] >= 0, f"{routine} refused argument {-info[0]}"
-    return int(info[0])
+    assert info.value >= 0, f"{routine} refused argument {-info.value}"
+    return info.value
 
 
 def _copy(values: Floats) -> Floats:
-    """For a routine to overwrite."""
-    return np.array(values, np.float32 if values.dtype == np.float32 else np.float64, order="C")
+    """For a routine to overwrite. Each row starts a cache line, and rows are an odd number of lines apart.
+
+    Unaligned rows, or ones that compete for a few of the cache's sets, slow the reduction by a fifth.
+    """
+    dtype = np.dtype(np.float32 if values.dtype == np.float32 else np.float64)
+    rows, columns = values.shape
+    stride = (-(-columns * dtype.itemsize // _LINE) | 1) * _LINE
+    raw = np.empty(rows * stride + _LINE, np.uint8)
+    copy: Floats = np.ndarray(values.shape, dtype, raw, -raw.ctypes.data % _LINE, (stride, dtype.itemsize))
+    copy[:] = values
+    return copy
 
 
-def gram(blocks: Iterable[NDArray[Any]], side: int, dtype: DTypeLike = np.float64) -> Floats:
+def _with_stride(matrix: Floats) -> tuple[Floats, int]:
+    """A matrix as a routine takes it."""
+    return matrix, matrix.strides[0] // matrix.itemsize
+
+
+def gram(blocks: Iterable[Floats], side: int, dtype: DTypeLike = np.float64) -> Floats:
     """The sum of blockᵀ·block, added up in place."""
     total = np.zeros((side, side), dtype)
     for block in blocks:
@@ -102,7 +118,8 @@ def gram(blocks: Iterable[NDArray[Any]], side: int, dtype: DTypeLike = np.float6
     for start in range(0, side, _STRIP):  # a whole transpose would miss the cache at every value
         strip, rest = slice(start, start + _STRIP), slice(start + _STRIP, None)
         total[rest, strip] = total[strip, rest].T
-        total[strip, strip] += np.triu(total[strip, strip], 1).T
+        tile = total[strip, strip]
+        np.copyto(tile, tile.T, where=_BELOW[: len(tile), : len(tile)])
     return total
 
 
@@ -115,9 +132,8 @@ def eigenvalues(symmetric: Floats) -> Floats:
 def _in_one_stage(a: Floats) -> tuple[Floats, Floats]:
     n = len(a)
     diagonal, beside, scales = np.zeros((3, n), a.dtype)
-    _call(
-        "sytrd", a.dtype, b"L", n, a, n, diagonal, beside, scales, np.empty(n * _PANEL, a.dtype), n * _PANEL
-    )
+    work = _copy(np.zeros((1, n * _PANEL), a.dtype))
+    _call("sytrd", a.dtype, b"U", n, *_with_stride(a), diagonal, beside, scales, work, work.size)
     return diagonal, beside[:-1]
 
 
@@ -127,7 +143,7 @@ def _in_two_stages(a: Floats) -> tuple[Floats, Floats]:
     diagonal, beside, scales = np.zeros((3, n), a.dtype)
     band = np.zeros((n, width + 1), a.dtype)
     reflectors, work = np.empty(4 * n, a.dtype), np.empty(8 * (n + 64) * (width + 64), a.dtype)
-    _call("sytrd_sy2sb", a.dtype, b"L", n, width, a, n, band, width + 1, scales, work, len(work))
+    _call("sytrd_sy2sb", a.dtype, b"L", n, width, *_with_stride(a), band, width + 1, scales, work, len(work))
     spaces = reflectors, len(reflectors), work, len(work)
     _call("sytrd_sb2st", a.dtype, b"Y", b"N", b"L", n, width, band, width + 1, diagonal, beside, *spaces)
     return diagonal, beside[:-1]
@@ -154,22 +170,24 @@ def solver(symmetric: Floats, shift: float) -> Callable[[Floats], Floats] | None
     a[np.diag_indices(n)] += shift
 
     def solve(rows: Floats) -> Floats:
-        solved = np.array(rows, a.dtype, order="C")
-        assert solved.shape[1:] == (n,)
-        _call("potrs", a.dtype, b"L", n, len(solved), a, n, solved, n)
-        return solved
+        assert rows.shape[1:] == (n,)
+        solved = _copy(rows.T.astype(a.dtype))  # from the right, the triangular solves are a fifth faster
+        for form in (b"T", b"N"):
+            sizes = len(rows), n, 1.0, *_with_stride(a), *_with_stride(solved)
+            _call("trsm", a.dtype, b"R", b"L", form, b"N", *sizes, status=False)
+        return solved.T
 
-    return None if _call("potrf", a.dtype, b"L", n, a, n) else solve
+    return None if _call("potrf", a.dtype, b"L", n, *_with_stride(a)) else solve
 
 
 def positive_count(symmetric: Floats, zero: float) -> int | None:
     """Of the eigenvalues, from L·D·Lᵀ by Sylvester's law; None if one of them may be as small as `zero`."""
     n, a = len(symmetric), _copy(symmetric)
     pivots, work, least = np.empty(n, np.int64), np.empty(n * _PIVOT_PANEL, a.dtype), np.zeros(1, a.dtype)
-    if _call("sytrf", a.dtype, b"L", n, a, n, pivots, work, len(work)):
+    if _call("sytrf", a.dtype, b"L", n, *_with_stride(a), pivots, work, len(work)):
         return None
     # An estimate of 1/‖A⁻¹‖₁, which is at most the smallest |λ|. It may be some times too high.
-    _call("sycon", a.dtype, b"L", n, a, n, pivots, 1.0, least, work, np.empty(n, np.int64))
+    _call("sycon", a.dtype, b"L", n, *_with_stride(a), pivots, 1.0, least, work, np.empty(n, np.int64))
     if not least[0] > 10 * zero:
         return None
     single = pivots > 0  # the rest of D is 2×2 blocks, with one eigenvalue of each sign

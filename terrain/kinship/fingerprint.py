@@ -128,8 +128,6 @@ class Fingerprint:
 def fingerprint(model: Model, tokens: Vocabulary, budget: int | None = BUDGET) -> Fingerprint:
     """Read a model's MLPs or convolutions once, and the corner of every other weight."""
     model.require_values()
-    # Having freed so large a block, glibc keeps each layer's memory for the next. That halves the time.
-    np.empty(2**25 - 2**16, np.uint8)
     layout, everything = model.layout, [] if model.update else blocks(model.layout)
     chosen = _within(everything, budget)
 

@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from terrain.algebra.devices import free_memory, pick_devices
@@ -86,6 +87,8 @@ def _mostly_python(tasks: Sequence[Task]) -> bool:
 
 @contextmanager
 def _threads(count: int) -> Iterator[Executor]:
+    # Having freed so large a block, glibc keeps each matrix's memory for the next, and need not fault it in again.
+    np.empty(2**25 - 2**16, np.uint8)
     executor = ThreadPoolExecutor(count)
     try:
         yield executor

@@ -26,6 +26,7 @@ def quantiles(short: int, long: int) -> Floats:
     return np.interp((np.arange(short) + 0.5) / short, *_law(short / long))
 
 
+@cache
 def edge_over_median(ratio: float) -> float:
     shares, sigma = _law(ratio)
     return float(sigma[0] / np.interp(0.5, shares, sigma))

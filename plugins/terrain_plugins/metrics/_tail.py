@@ -14,9 +14,11 @@ def fit_tail(sigma: NDArray[np.float64]) -> tuple[float, float, int]:
     D, so only the few candidates whose bound is under the best so far are evaluated in full.
     """
     logs = 2 * np.log(sigma[::-1])
-    starts = np.flatnonzero((np.diff(logs, prepend=-np.inf) > 0) & (logs < logs[-1]))
+    steps = logs[1:] - logs[:-1]
+    first_of_its_value = np.concatenate([[True], steps > 0])
+    starts = np.flatnonzero(first_of_its_value & (logs < logs[-1]))
     counts = len(logs) - starts
-    gaps = np.diff(logs) * np.arange(len(logs) - 1, 0, -1)
+    gaps = steps * np.arange(len(steps), 0, -1)
     exponents = counts / np.cumsum(gaps[::-1])[::-1][starts]  # α − 1
 
     def distance(which: NDArray[np.intp], ranks: NDArray[np.intp]) -> NDArray[np.float64]:
@@ -28,7 +30,8 @@ def fit_tail(sigma: NDArray[np.float64]) -> tuple[float, float, int]:
     bounds = distance(np.arange(len(starts)), (_PROBES * counts[:, None]).astype(np.intp))
     order = np.argsort(bounds)
     least, best = np.inf, 0
-    for batch in np.split(order, range(_BATCH, len(order), _BATCH)):
+    for first in range(0, len(order), _BATCH):
+        batch = order[first : first + _BATCH]
         if bounds[batch[0]] > least:
             break
         distances = distance(batch, np.arange(counts[batch].max()))

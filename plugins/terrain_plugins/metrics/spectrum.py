@@ -60,7 +60,8 @@ def describe(sigma: NDArray[np.float64], long_side: int, noise: float) -> dict[s
     """The statistics that do not depend on scale. Singular values up to `noise` count as zeros."""
     resolved = sigma[sigma > noise]
     energy = np.cumsum((sigma / sigma[0]) ** 2)
-    edge = np.median(sigma) * edge_over_median(len(sigma) / long_side)
+    median = (sigma[len(sigma) // 2] + sigma[(len(sigma) - 1) // 2]) / 2
+    edge = median * edge_over_median(len(sigma) / long_side)
     return {
         "rank": len(resolved),
         "stable_rank": energy[-1],
