@@ -37,10 +37,10 @@ class Backend:
         """Whether the device is at fault, and not the code that ran on it."""
         return isinstance(error, MemoryError)
 
-    def put(self, values: NDArray[Any]) -> Array:
+    def put(self, values: np.ndarray) -> Array:
         return values
 
-    def get(self, values: Array) -> NDArray[Any]:
+    def get(self, values: Array) -> np.ndarray:
         return values
 
     def read(self, weight: Weight, rows: slice = slice(None)) -> Array:

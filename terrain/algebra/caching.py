@@ -4,12 +4,12 @@ import functools
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 __all__ = ["cached_property", "once"]
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property
@@ -18,7 +18,7 @@ else:
     class cached_property(functools.cached_property):
         """Python 3.11's has one lock for all instances, so that only one thread could decompose at a time."""
 
-        def __init__(self, function: Callable[[Any], Any]) -> None:
+        def __init__(self, function: Callable[..., object]) -> None:
             super().__init__(function)
             self.lock = nullcontext()
 
@@ -38,10 +38,10 @@ def once(function: F) -> F:
             return terrain.gaussian_spectra((rows, columns))[:, 0].mean()
     """
     cached = functools.lru_cache(maxsize=256)(function)
-    locks: dict[Any, threading.Lock] = defaultdict(threading.Lock)
+    locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
 
     @functools.wraps(function)
-    def wrapper(*arguments: Any) -> Any:
+    def wrapper(*arguments: Hashable) -> object:
         with locks[arguments]:
             return cached(*arguments)
 

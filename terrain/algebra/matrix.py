@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,6 +75,7 @@ class Matrix:
         return self._whole[rows]
 
     def row_ranges(self, values: int | None = None) -> Iterator[slice]:
+        """Ranges of rows that hold a cache's worth of values, or `values` if that is more."""
         step = max(1, max(values or 0, self.backend.block) // self.shape[1])
         return (slice(start, start + step) for start in range(0, self.shape[0], step))
 
@@ -83,6 +84,7 @@ class Matrix:
         return map(self.row_block, self.row_ranges())
 
     def double(self, values: Array) -> Array:
+        """In float64, on the device."""
         return self.xp.astype(values, self.xp.float64, copy=False)
 
     @cached_property
@@ -97,7 +99,7 @@ class Matrix:
         """The whole matrix in float64."""
         return self.double(self.row_block(slice(None)))
 
-    def take(self, rows: NDArray[np.integer[Any]]) -> Array:
+    def take(self, rows: NDArray[np.integer]) -> Array:
         """The rows with these indices, which are sorted."""
         if not self._streamed:
             return self._whole[self.backend.put(rows)]
@@ -127,6 +129,7 @@ class Matrix:
 
     @property
     def finite(self) -> bool:
+        """Whether it is free of NaN and infinite values."""
         return math.isfinite(self.max_abs)
 
     @property
@@ -135,6 +138,7 @@ class Matrix:
 
     @property
     def row_norms(self) -> Vector:
+        """One for each neuron."""
         return np.sqrt(self._squared_norms[0])
 
     @property
@@ -149,6 +153,7 @@ class Matrix:
 
     @property
     def rms(self) -> float:
+        """The root mean square of the values."""
         return self.norm / math.sqrt(self.size)
 
     def inner(self, other: "Matrix") -> float:
@@ -174,6 +179,7 @@ class Matrix:
         return "rows" if rows == "residual" or columns in ("head", "neurons") else "columns"
 
     def side_length(self, side: Side) -> int:
+        """How many rows, columns or input channels it has."""
         return {"rows": self.shape[0], "columns": self.shape[1], "channels": self.shape[1] // self.kernel}[
             side
         ]
@@ -239,6 +245,7 @@ class Matrix:
 
     @property
     def rank(self) -> int:
+        """How many singular values are above `rank_threshold`."""
         return int(np.count_nonzero(self.singular_values > self.rank_threshold))
 
     def narrow_blocks(self, step: int, rough: bool = False) -> Iterator[Array]:

@@ -1,7 +1,6 @@
 """A whole model as a metric sees it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from terrain.algebra.attention import Attention
 from terrain.algebra.backend import Backend
 from terrain.algebra.derived import open_matrix
 from terrain.algebra.matrix import Matrix
+from terrain.aliases import Config
 from terrain.files import digest
 from terrain.model.sites import Address, Site, Weight
 
@@ -38,7 +38,7 @@ class Network:
         chosen: Collection[Site],
         backend: Backend,
         seed: int = 0,
-        config: Mapping[str, Any] | None = None,
+        config: Config | None = None,
     ) -> None:
         self.sites, self.chosen, self.config = sites, chosen, config or {}
         self.backend, self.xp, self.seed = backend, backend.xp, seed

@@ -2,7 +2,6 @@
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +62,7 @@ def simplex_volumes(grams: Array) -> Array:
 
     # Laplace's expansion, for all samples at once: LAPACK takes three times as long over so many small ones.
     splits = [(1, 2, 3, 4), (1, 3, 4, 2), (1, 4, 2, 3), (2, 3, 1, 4), (2, 4, 3, 1), (3, 4, 1, 2)]
-    squared: Any = sum(minor(1, a, b) * minor(3, c, d) for a, b, c, d in splits) / math.factorial(4) ** 2
+    squared: Array = sum(minor(1, a, b) * minor(3, c, d) for a, b, c, d in splits) / math.factorial(4) ** 2
     solid = squared > 0  # the root has no gradient at a flat simplex
     return xp.where(solid, xp.sqrt(xp.where(solid, squared, 1.0)), 0.0)
 
@@ -90,7 +89,12 @@ def pentachoron_volumes(points: Array, samples: int = 1000, seed: int = 0) -> Ar
 
 
 def pentachoron_cv(points: Array, samples: int = 1000, seed: int = 0) -> Array:
-    """Find the paper's coefficient of variation of `pentachoron_volumes`, whose arguments it takes.
+    """Find the paper's coefficient of variation of `pentachoron_volumes`.
+
+    Args:
+        points: `[rows, width]`, in NumPy or torch.
+        samples: How many simplices.
+        seed: For the choice of rows.
 
     Returns:
         The standard deviation of the volumes over their mean.

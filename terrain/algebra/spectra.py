@@ -1,10 +1,8 @@
 """Singular values from Gram matrices, and what is read from them."""
 
-from typing import Any
-
 import numpy as np
 
-from terrain.algebra.backend import Array, backend_of, namespace
+from terrain.algebra.backend import Array, Vector, backend_of, namespace
 
 # A float64 Gram matrix resolves singular values down to about 1e-8 of the largest.
 RESOLUTION = 1e-7
@@ -35,7 +33,7 @@ def singular_values(matrices: Array, resolution: float = RESOLUTION) -> Array:
     return gram_spectrum(tall.mT @ tall, resolution)
 
 
-def effective_rank(sigma: Any) -> Any:
+def effective_rank(sigma: Vector) -> Array:
     """Count the directions in use: the exponential of the entropy of σ/Σσ.
 
     Args:

@@ -3,11 +3,10 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import array_api_compat.torch
+import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from terrain.algebra.backend import Array, Backend, Precision
 from terrain.algebra.devices import card_failed
@@ -38,10 +37,10 @@ class TorchBackend(Backend):
     def gave_out(self, error: Exception) -> bool:
         return card_failed(error)
 
-    def put(self, values: NDArray[Any]) -> Array:
+    def put(self, values: np.ndarray) -> Array:
         return torch.from_numpy(values).to(self.device)
 
-    def get(self, values: Array) -> NDArray[Any]:
+    def get(self, values: Array) -> np.ndarray:
         return values.cpu().numpy()
 
     def read(self, weight: Weight, rows: slice = slice(None)) -> Array:

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from terrain.algebra.backend import Vector
+from terrain.aliases import Json
 from terrain.api.bases import load_together
 from terrain.api.checking import check_loaded
 from terrain.api.jobs import Job, Kinds, run_jobs, stored_unless_in_memory
@@ -22,7 +23,7 @@ from terrain.results.readings import conclude
 from terrain.results.result import Result, read
 from terrain.results.store import DEFAULT_FOLDER, Slot, names_a_file
 from terrain.results.table import peek
-from terrain.run.aligning import Known, Meeting
+from terrain.run.aligning import Known, Meeting, read_side_by_side
 from terrain.run.choice import Choices
 from terrain.run.pairing import mismatches
 from terrain.run.planning import compare_tasks
@@ -94,8 +95,10 @@ def compare_all(
     ]
 
     def plan(ids: Collection[str], chosen: Choices, kinds: Kinds) -> list[CompareTask]:
-        wanted = set(ids)
-        pairs = [pair for each in comparisons if each.id in wanted for pair in each.pairs(kinds)]
+        wanted = [comparisons[int(number)] for number in ids]
+        involved = {id(side): side for each in wanted for side in (each.a, each.b, each.base) if side}
+        read_side_by_side(involved.values(), run.workers, run.memory)
+        pairs = [pair for each in wanted for pair in each.pairs(kinds)]
         return compare_tasks(pairs, chosen, run.seed, memory_budget(run.memory) // 2)
 
     jobs = [
@@ -107,7 +110,7 @@ def compare_all(
 @dataclass
 class _Side(Known):
     run: Options
-    _checks: dict[frozenset[str], dict[str, Any]] = field(default_factory=dict)
+    _checks: dict[frozenset[str], Json] = field(default_factory=dict)
 
     @cached_property
     def spectra(self) -> dict[Address, Vector]:
@@ -133,7 +136,7 @@ class _Side(Known):
     def operand(self, address: Address) -> Operand:
         return Operand(self.model.name, address, self.weights[address], self.spectra.get(address))
 
-    def checks(self, kinds: Kinds) -> dict[str, Any]:
+    def checks(self, kinds: Kinds) -> Json:
         """What `check` says of this model alone."""
         if (key := frozenset(kinds)) not in self._checks:
             result = check_loaded(self.model, self.run, kinds)
@@ -174,7 +177,7 @@ class _Comparison:
             if a.kind in kinds and self.a.model.measures(a)
         ]
 
-    def details(self, kinds: Kinds) -> dict[str, Any]:
+    def details(self, kinds: Kinds) -> Json:
         pairing, layouts = self.meeting.pairing, (self.a.model.layout, self.b.model.layout)
         return {
             "layer_map": pairing.layer_map,

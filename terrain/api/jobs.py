@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
+from terrain.aliases import Json
 from terrain.api.options import Options
 from terrain.files import digest, without_home
 from terrain.model.loading import Model
@@ -35,8 +35,8 @@ class Job:
 
     id: str
     models: Sequence[Model]
-    record: dict[str, Any]
-    details: Callable[[Kinds], dict[str, Any]] = lambda kinds: {}
+    record: Json
+    details: Callable[[Kinds], Json] = lambda kinds: {}
 
     @cached_property
     def key(self) -> str:
@@ -73,12 +73,12 @@ class _Progress:
         self.devices[rows.device] += 1
         self.fell_back.update(filter(None, [rows.fell_back]))
 
-    def details(self, kinds: Kinds) -> dict[str, Any]:
+    def details(self, kinds: Kinds) -> Json:
         if self.stored and covered_kinds(self.stored) == set(kinds):
             return {key: self.stored.metadata[key] for key in _DETAILS if key in self.stored.metadata}
         return self.job.details(kinds)
 
-    def result(self, records: Mapping[str, dict[str, Any]], kinds: Kinds) -> Result:
+    def result(self, records: Mapping[str, Json], kinds: Kinds) -> Result:
         """Just the rows that were asked for, in order of metric."""
         job, stored, details = self.job, self.stored, self.details(kinds)
         failures = {

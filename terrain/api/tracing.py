@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import comb
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from threadpoolctl import threadpool_limits
 
+from terrain.aliases import Json
 from terrain.api.collection import FOLDER, Collection
+from terrain.api.keywords import Keywords, ModelLike
 from terrain.api.options import Options
 from terrain.errors import TerrainError
 from terrain.files import atomic_path, digest
@@ -27,7 +29,11 @@ _OPTIONS = {"revision", "subfolder", "component", "adapter", "workers", "memory"
 
 
 def lineage(
-    *models: Any, parents: Sequence[Any] = (), base: Any = None, out: Out = DEFAULT_FOLDER, **options: Any
+    *models: "ModelLike | Sequence[ModelLike]",
+    parents: Sequence[ModelLike] = (),
+    base: "ModelLike | None" = None,
+    out: Out = DEFAULT_FOLDER,
+    **options: Unpack[Keywords],
 ) -> Result:
     """Sort models into families and draw each family's tree, or explain one model as a merge of others.
 
@@ -79,7 +85,7 @@ def lineage(
     return _stored(result, Path(out), found)
 
 
-def _families(found: Sequence[Fingerprint], home: Path | None, force: bool) -> dict[str, Any]:
+def _families(found: Sequence[Fingerprint], home: Path | None, force: bool) -> Json:
     if not 0 < len(found) <= MOST_MODELS:
         raise TerrainError(
             f"lineage takes from 1 to {MOST_MODELS:,} models or stored fingerprints, and found {len(found):,}"
@@ -103,8 +109,8 @@ def _families(found: Sequence[Fingerprint], home: Path | None, force: bool) -> d
 
 
 def _merge(
-    collection: Collection, named: Sequence[str], candidates: Sequence[Any], base: Any
-) -> tuple[list[Fingerprint], dict[str, Any]]:
+    collection: Collection, named: Sequence[str], candidates: Sequence[ModelLike], base: "ModelLike | None"
+) -> tuple[list[Fingerprint], Json]:
     bases = [] if base is None else collection.add(base)
     if len(named) != 1 or len(bases) > 1:
         raise TerrainError(
@@ -124,7 +130,7 @@ def _several(found: Sequence[Fingerprint]) -> str:
     return " and ".join(each.name for each in found) if len(found) < 3 else f"{len(found)} models"
 
 
-def _record(model: Fingerprint) -> dict[str, Any]:
+def _record(model: Fingerprint) -> Json:
     record = {key: value for key, value in model.facts.items() if key != "places"}
     described = len(model.blocks)
     return record | {
@@ -134,7 +140,7 @@ def _record(model: Fingerprint) -> dict[str, Any]:
     }
 
 
-def _rows(answer: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _rows(answer: Json) -> Iterator[Json]:
     for edge in answer.get("edges", ()):
         both = {"model": edge["child"], "other_model": edge["parent"], "metric": "lineage"}
         yield both | {

@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from terrain.aliases import Config
 from terrain.checkpoint.tensors import Floats
 from terrain.kinship.anchors import ANCHORS, Anchors, entrance, stream_anchors
 from terrain.kinship.corners import BFLOAT_GRID, Corner, Flat, corners
 from terrain.kinship.sampling import Indices, unit
 from terrain.kinship.units import EXPERTS, FRAMES, UNITS, Block, Description, blocks, describe
-from terrain.kinship.vocabulary import Vocabulary
+from terrain.kinship.vocabulary import vocabulary
 from terrain.model.loading import Model
 from terrain.model.sites import Address
 from terrain.model.spaces import Space
@@ -78,7 +79,7 @@ class Fingerprint:
     run: str | None = None  # checkpoints of one run share it
     step: int | None = None
     key: str = ""  # changes with the weights, and with the name
-    facts: Mapping[str, Any] = field(default_factory=dict)  # how the store knows the model
+    facts: Config = field(default_factory=dict)  # how the store knows the model
 
     @cached_property
     def flat(self) -> Flat:
@@ -125,11 +126,11 @@ class Fingerprint:
         return patterns
 
 
-def fingerprint(model: Model, tokens: Vocabulary, budget: int | None = BUDGET) -> Fingerprint:
+def fingerprint(model: Model, budget: int | None = BUDGET) -> Fingerprint:
     """Read a model's MLPs or convolutions once, and the corner of every other weight."""
     model.require_values()
     layout, everything = model.layout, [] if model.update else blocks(model.layout)
-    chosen = _within(everything, budget)
+    chosen, tokens = _within(everything, budget), vocabulary(model)
 
     @cache
     def anchors(component: str | None, stream: Space | None, width: int) -> dict[str, Anchors]:

@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save as serialised
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError, first_line
 from terrain.files import atomic_path
 from terrain.kinship.anchors import Anchors
@@ -63,7 +63,7 @@ def load(path: Path) -> Fingerprint:
         ) from error
 
 
-def _rebuilt(document: dict[str, Any], arrays: dict[str, Any]) -> Fingerprint:
+def _rebuilt(document: Json, arrays: dict[str, np.ndarray]) -> Fingerprint:
     values, start, corners = arrays["corners"], 1, {}
     for address, shape, dtype, roundoff, (rows, columns), energy, has_gain in document["corners"]:
         middle = start + rows * columns

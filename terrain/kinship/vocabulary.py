@@ -32,7 +32,7 @@ def vocabulary(model: Model) -> Vocabulary:
 def anchor_tokens(tokens: Vocabulary, rows: int, slots: int) -> list[tuple[int, int] | None]:
     """For each slot, the hash and row of the token that wins it. Adding or dropping tokens changes few slots."""
     winners: list[tuple[int, int] | None] = [None] * slots
-    common = [text for text in tokens if len(text) <= 4 and _COMMON.fullmatch(text)]
+    common = [*filter(_COMMON.fullmatch, tokens)]
     for text in common if len(common) >= 4 * slots else tokens:
         if 0 <= tokens[text] < rows:
             hashed = zlib.crc32(text.encode(errors="replace")) or 1

@@ -1,10 +1,10 @@
 """Pair two models' layers by where they came from, and align the weights of those that are related."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
+from terrain.aliases import Json
 from terrain.kinship.alignment import Alignment, align
 from terrain.kinship.fingerprint import Fingerprint, fingerprint
 from terrain.kinship.members import Couple
@@ -12,6 +12,7 @@ from terrain.kinship.relation import Relation
 from terrain.kinship.vocabulary import Vocabulary, vocabulary
 from terrain.model.loading import Model
 from terrain.model.sites import Address, Weight
+from terrain.run.fingerprinting import FingerprintTask, take_fingerprints
 from terrain.run.pairing import Pairing, pair_in_place, pair_up, tied_weights
 
 
@@ -27,7 +28,7 @@ class Known:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return fingerprint(self.model, self.tokens, budget=None)
+        return fingerprint(self.model, budget=None)
 
     @cached_property
     def tied(self) -> dict[Address, Weight]:
@@ -38,6 +39,16 @@ class Known:
         """The tied ones too: the other model may have a weight of its own in such a place."""
         self.model.require_values()
         return self.tied | dict(self.model.layout.items())
+
+
+def read_side_by_side(models: Iterable[Known], workers: int | None, memory: float | None) -> None:
+    """Take the fingerprints that are still lacking, which would else be taken one after another."""
+    tasks = [
+        FingerprintTask((), 0, known.model, partial(setattr, known, "fingerprint"), budget=None)
+        for known in models
+        if "fingerprint" not in vars(known)
+    ]
+    take_fingerprints(tasks, workers, memory)
 
 
 @dataclass
@@ -77,7 +88,7 @@ class Meeting:
             self.relation, couples, (models[0].layout, models[1].layout), (self.a.tokens, self.b.tokens)
         )
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Json:
         """For a result's metadata."""
         relation, alignment = self.relation, self.alignment
         return {

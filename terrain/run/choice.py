@@ -1,10 +1,10 @@
 """A metric as a run has chosen it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from terrain.algebra.backend import Precision
+from terrain.aliases import Config, Json
 from terrain.measure import Metric
 from terrain.registry import Plugin, plugins
 
@@ -14,7 +14,7 @@ class Choice:
     """An installed metric travels to workers by name. One that the caller made is `given`."""
 
     name: str
-    settings: Mapping[str, Any]
+    settings: Config
     given: Plugin[Metric] | None = None
     precision: Precision = "auto"
 
@@ -26,7 +26,7 @@ class Choice:
     def metric(self) -> Metric:
         return self.plugin.value
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Json:
         """What a result file says about it."""
         return {
             "version": self.plugin.version,

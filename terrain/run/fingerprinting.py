@@ -1,15 +1,15 @@
 """Take the fingerprints of several models, as many at a time as cores and memory allow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from terrain.algebra.backend import Backend
 from terrain.kinship.fingerprint import BUDGET, Fingerprint, fingerprint
 from terrain.kinship.units import blocks
-from terrain.kinship.vocabulary import vocabulary
 from terrain.model.loading import Model
 from terrain.model.sites import Weight
 from terrain.run.rows import Rows
+from terrain.run.scheduling import local_pool, run_tasks
 from terrain.run.tasks import Task
 
 
@@ -19,10 +19,11 @@ class FingerprintTask(Task):
 
     model: Model
     keep: Callable[[Fingerprint], None]
+    budget: int | None = BUDGET
 
     def measure(self, on: Backend) -> Rows:
         try:
-            taken = fingerprint(self.model, vocabulary(self.model))
+            taken = fingerprint(self.model, self.budget)
         finally:
             if self.model.source:
                 self.model.source.require_unchanged()
@@ -45,3 +46,9 @@ class FingerprintTask(Task):
     @property
     def cost(self) -> float:
         return min(self.model.layout.parameters, BUDGET)
+
+
+def take_fingerprints(tasks: Sequence[FingerprintTask], workers: int | None, memory: float | None) -> None:
+    if tasks:
+        with local_pool("cpu", workers, memory) as pool:
+            list(run_tasks(tasks, pool, None, "fingerprints"))

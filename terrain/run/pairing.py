@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.kinship.fingerprint import Place
 from terrain.model.layout import Layout
@@ -125,7 +125,7 @@ def tied_weights(layout: Layout) -> dict[Address, Weight]:
 
 def mismatches(
     pairs: Pairs, a: Layout, b: Layout, kinds: Collection[str], resized: Collection[Address] = ()
-) -> dict[str, Any]:
+) -> Json:
     """For the metadata: each model's weights without a partner, and the pairs of two shapes but the `resized`."""
     first, second = (tied_weights(layout) | dict(layout.items()) for layout in (a, b))
     unpaired = []

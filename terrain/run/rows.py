@@ -1,13 +1,13 @@
 """Call metrics, and turn what they yield into rows."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+import orjson
 
 from terrain.algebra.matrix import Matrix
 from terrain.errors import TerrainError, first_line
@@ -16,8 +16,8 @@ from terrain.measure import Metric, Statistic, Undefined, Value
 from terrain.model.sites import Address, Weight
 from terrain.run.choice import Choices
 
-Filing = Callable[[Value], Mapping[str, Any] | None]  # the columns that place a row; None drops it
-_ENCODE = json.JSONEncoder(allow_nan=False, check_circular=False).encode
+Cells: TypeAlias = dict[str, object]  # by column
+Filing = Callable[[Value], Cells | None]  # the columns that place a row; None drops it
 
 
 @dataclass
@@ -37,9 +37,9 @@ class Rows:
         result: str,
         metrics: Choices,
         scope: str,
-        arguments: Sequence[Any],
+        arguments: Sequence[object],
         matrices: Sequence[Matrix],
-        columns: Mapping[str, Any],
+        columns: Cells,
         filing: Filing | None = None,
     ) -> None:
         """Run the metrics of one scope. Rows are filed under the first of `matrices`, or the one they name.
@@ -48,16 +48,16 @@ class Rows:
         """
         filing = filing or _by_role(matrices)
         for choice in metrics:
-            name, metric, settings = choice.name, choice.metric, choice.settings
+            name, metric = choice.name, choice.metric
             if metric.on != scope:
                 continue
+            shared = columns | {"metric": name}
             try:
-                rows = [
-                    _noted(as_row(value, metric.statistics), place) | {**columns, "metric": name}
-                    for value in metric_values(metric, arguments, matrices, settings)
+                lines = [
+                    _line(as_row(value, metric.statistics), place, shared)
+                    for value in metric_values(metric, arguments, matrices, choice.settings)
                     if (place := filing(value))
                 ]
-                lines = list(map(_ENCODE, rows))
                 self.lines.setdefault(result, {}).setdefault(name, []).extend(lines)
             except Exception as error:
                 if isinstance(error, OSError | TerrainError) or matrices[0].backend.gave_out(error):
@@ -67,7 +67,7 @@ class Rows:
 
 
 def metric_values(
-    metric: Metric, arguments: Sequence[Any], matrices: Sequence[Matrix], settings: Mapping[str, Any]
+    metric: Metric, arguments: Sequence[object], matrices: Sequence[Matrix], settings: Mapping[str, object]
 ) -> list[Value]:
     values: list[Value] = []
     try:
@@ -84,9 +84,14 @@ def metric_values(
     return values
 
 
-def place_of(weight: Weight, address: Address) -> dict[str, Any]:
+def place_of(weight: Weight, address: Address) -> Cells:
     """The columns that say which weight a row is about."""
-    place = {"tensor": weight.key, **address._asdict(), "shape": weight.shape, "dtype": weight.stored.dtype}
+    place: Cells = {
+        "tensor": weight.key,
+        **address._asdict(),
+        "shape": weight.shape,
+        "dtype": weight.stored.dtype,
+    }
     return place | {"note": weight.note} if weight.note else place
 
 
@@ -95,17 +100,19 @@ def _by_role(matrices: Sequence[Matrix]) -> Filing:
     return lambda value: places.get(value.role, places[matrices[0].address.role])
 
 
-def _noted(row: dict[str, Any], place: Mapping[str, Any]) -> dict[str, Any]:
+def _line(row: Cells, place: Cells, shared: Cells) -> str:
     """The row in its place, with the notes of both."""
-    both = "note" in row and "note" in place
-    return row | dict(place) | ({"note": f"{row['note']}; {place['note']}"} if both else {})
+    cells = {**row, **place, **shared}
+    if "note" in row and "note" in place:
+        cells["note"] = f"{row['note']}; {place['note']}"
+    return orjson.dumps(cells).decode()
 
 
-def as_row(value: Value, statistics: Mapping[str, Statistic]) -> dict[str, Any]:
+def as_row(value: Value, statistics: Mapping[str, Statistic]) -> Cells:
     if value.statistic not in statistics:
         raise ValueError(f"it yields {value.statistic!r}, which its decorator does not declare")
-    number, chance, spread = map(_number, (value.value, value.chance, value.chance_sd))
-    row = {
+    number, chance, spread = _number(value.value), _number(value.chance), _number(value.chance_sd)
+    row: Cells = {
         "statistic": value.statistic,
         "value": number,
         "chance": chance,
@@ -125,5 +132,5 @@ def as_row(value: Value, statistics: Mapping[str, Statistic]) -> dict[str, Any]:
     return {column: cell for column, cell in row.items() if cell is not None}
 
 
-def _number(value: Any) -> float | None:
+def _number(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None

@@ -1,9 +1,8 @@
 """The unit of work. Threads, GPUs, a cluster and resuming all schedule these same picklable tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from terrain.algebra.attention import Attention
 from terrain.algebra.backend import Backend, Vector, backend
@@ -11,13 +10,14 @@ from terrain.algebra.derived import open_matrix
 from terrain.algebra.devices import card_failed
 from terrain.algebra.matrix import STREAMED, Matrix, is_streamed
 from terrain.algebra.network import Network
+from terrain.aliases import Config
 from terrain.checkpoint.lora import LowRankTensor
 from terrain.errors import first_line
 from terrain.files import without_home
 from terrain.measure import Value
 from terrain.model.sites import Address, Site, Weight
 from terrain.run.choice import Choices
-from terrain.run.rows import Rows, place_of
+from terrain.run.rows import Cells, Rows, place_of
 from terrain.sources.ahead import reading_ahead
 
 
@@ -125,7 +125,7 @@ class ModelTask(Task):
     model: str
     sites: tuple[Site, ...]
     chosen: tuple[Site, ...]
-    config: Mapping[str, Any]
+    config: Config
 
     def measure(self, on: Backend) -> Rows:
         rows, network = Rows(), Network(self.sites, self.chosen, on, self.seed, self.config)
@@ -133,7 +133,7 @@ class ModelTask(Task):
         chosen = {address: weight for site in self.chosen for address, weight in site.items()}
         first = next(iter(chosen))
 
-        def filing(value: Value) -> dict[str, Any] | None:
+        def filing(value: Value) -> Cells | None:
             at, other = value.at or first, value.other
             place = place_of(weights[at], at)
             if other:

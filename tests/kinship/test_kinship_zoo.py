@@ -146,7 +146,7 @@ def test_layers_that_were_left_out_are_not_called_unrelated():
     moved = d.shuffled(d.stacked(*((deep, layer) for layer in (3, 4, 8, 9))))
 
     def related(other):
-        return Relation(*(fingerprint(load(d.write("m", w)), {}, budget=1) for w in (deep, other))).related
+        return Relation(*(fingerprint(load(d.write("m", w)), budget=1) for w in (deep, other))).related
 
     assert (related(moved), related(d.llama(1)), related(d.shuffled(deep))) == (None, False, True)
 
