@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from processes import WORK
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
+_BLOCK = 2**20  # values that one thread draws
 
 
 def checkpoint(name: str, shapes: Shapes, seed: int = 0) -> Path:
@@ -24,12 +26,16 @@ def checkpoint(name: str, shapes: Shapes, seed: int = 0) -> Path:
                 "shape": shape,
                 "data_offsets": [end, end := end + 2 * math.prod(shape)],
             }
-        text, rng = json.dumps(header).encode(), np.random.default_rng(seed)
-        with open(draft := path.with_suffix(".partial"), "wb") as file:
+        text, count = json.dumps(header).encode(), end // 2
+
+        def block(start: int) -> np.ndarray:
+            rng = np.random.default_rng([seed, start])
+            return (0.02 * rng.standard_normal(min(_BLOCK, count - start), np.float32)).astype("<f2")
+
+        with open(draft := path.with_suffix(".partial"), "wb") as file, ThreadPoolExecutor() as threads:
             file.write(len(text).to_bytes(8, "little") + text)
-            for start in range(0, end // 2, step := 2**20):
-                values = 0.02 * rng.standard_normal(min(step, end // 2 - start), np.float32)
-                file.write(values.astype("<f2"))
+            for first in range(0, count, 64 * _BLOCK):
+                file.writelines(threads.map(block, range(first, count, _BLOCK)[:64]))
         draft.rename(path)
     return path.parent
 

@@ -18,8 +18,7 @@ from terrain.kinship.fingerprint import Fingerprint
 from terrain.model.adapter import presets
 from terrain.model.loading import Model, load
 from terrain.model.lora_loading import split_updates
-from terrain.run.fingerprinting import FingerprintTask
-from terrain.run.scheduling import local_pool, run_tasks
+from terrain.run.fingerprinting import FingerprintTask, take_fingerprints
 from terrain.sources.names import resolve, split_component
 from terrain.sources.source import Source
 from terrain.sources.zoos import models_in, run_and_step
@@ -63,9 +62,7 @@ class Collection:
 
     def fingerprints(self, order: Sequence[str]) -> dict[str, Fingerprint]:
         """By origin. The models that have none stored are read now, and namesakes are numbered in this order."""
-        if tasks := list(self._tasks.values()):
-            with local_pool("cpu", self.run.workers, self.run.memory) as pool:
-                list(run_tasks(tasks, pool, None, "lineage"))
+        take_fingerprints(list(self._tasks.values()), self.run.workers, self.run.memory)
         self._tasks.clear()
         found = {origin: self._found[origin] for origin in order}
         counts, named = Counter(each.name for each in found.values()), {}

@@ -1,17 +1,18 @@
 """Which model came from which: the families of a zoo, and what a merge is made of."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import comb
 from pathlib import Path
-from typing import Unpack
+from typing import TypedDict, Unpack, cast
 
 from threadpoolctl import threadpool_limits
 
 from terrain.aliases import Json
 from terrain.api.collection import FOLDER, Collection
-from terrain.api.keywords import Keywords, ModelLike
+from terrain.api.keywords import ModelLike
 from terrain.api.options import Options
 from terrain.errors import TerrainError
 from terrain.files import atomic_path, digest
@@ -25,7 +26,16 @@ from terrain.terminal import progress
 from terrain.version import __version__
 
 MOST_MODELS = 2000
-_OPTIONS = {"revision", "subfolder", "component", "adapter", "workers", "memory", "force"}
+
+
+class LineageKeywords(TypedDict, total=False):
+    revision: str | None
+    subfolder: str | None
+    component: str | None
+    adapter: str | os.PathLike[str] | None
+    workers: int | None
+    memory: float | None
+    force: bool
 
 
 def lineage(
@@ -33,7 +43,7 @@ def lineage(
     parents: Sequence[ModelLike] = (),
     base: "ModelLike | None" = None,
     out: Out = DEFAULT_FOLDER,
-    **options: Unpack[Keywords],
+    **options: Unpack[LineageKeywords],
 ) -> Result:
     """Sort models into families and draw each family's tree, or explain one model as a merge of others.
 
@@ -52,10 +62,11 @@ def lineage(
         >>> terrain.lineage("zoo/").metadata["families"]
         [['base', 'tuned', 'tuned-int4'], ['stranger']]
     """
-    if refused := options.keys() - _OPTIONS:
-        raise TerrainError(f"lineage takes no {min(refused)}; its options are {', '.join(sorted(_OPTIONS))}")
+    known = sorted(LineageKeywords.__annotations__)
+    if refused := options.keys() - known:
+        raise TerrainError(f"lineage takes no {min(refused)}; its options are {', '.join(known)}")
     given = list(models[0]) if len(models) == 1 and isinstance(models[0], list | tuple) else list(models)
-    candidates = list(parents) if isinstance(parents, list | tuple) else [parents]
+    candidates = list(parents) if isinstance(parents, list | tuple) else [cast(ModelLike, parents)]
     if base is not None and not candidates:
         raise TerrainError("--base needs --from, to name the models that were merged")
     home = None if out is None else Path(out).parent if names_a_file(out) else Path(out)

@@ -209,7 +209,7 @@ class CompareTask(Task):
 
     def _measure_pair(self, rows: Rows, pair: Pair, matrices: list[Matrix]) -> None:
         a, b = matrices[:2]
-        columns = {
+        columns: Cells = {
             "model": pair.a.model,
             "other_model": pair.b.model,
             "other_tensor": b.weight.key,

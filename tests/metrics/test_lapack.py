@@ -92,7 +92,7 @@ def test_plain_numpy_gives_the_same_tables(monkeypatch):
         backend.backend.cache_clear()
 
 
-@pytest.mark.parametrize("routine", ["syrk", "sytrd", "sytrd_sb2st", "sterf", "potrf", "potrs", "sytrf"])
+@pytest.mark.parametrize("routine", ["syrk", "sytrd", "sytrd_sb2st", "sterf", "potrf", "trsm", "sytrf"])
 def test_a_routine_that_does_nothing_fails_the_self_check(routine, monkeypatch):
     assert lapack.usable.__wrapped__()
     call = lapack._call
