@@ -87,7 +87,7 @@ def _mostly_python(tasks: Sequence[Task]) -> bool:
 
 @contextmanager
 def _threads(count: int) -> Iterator[Executor]:
-    # Having freed so large a block, glibc keeps each matrix's memory for the next, and need not fault it in again.
+    # Having freed so large a block, glibc keeps each matrix's memory for the next, which saves page faults.
     np.empty(2**25 - 2**16, np.uint8)
     executor = ThreadPoolExecutor(count)
     try:
