@@ -1,8 +1,10 @@
 """Give an address to every tensor that no adapter named."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from terrain.checkpoint.tensors import Axes
 from terrain.model.matching import Name
@@ -12,6 +14,7 @@ from terrain.model.sites import Address, Site, Weight
 _MASK = re.compile(r"masked_bias|causal_mask|IGNORE|mask_value|_?neg_inf")
 _ROTARY = re.compile(r"inv_freq|(cos|sin)_cached|rotary_(cos|sin)|freqs_(cos|sin)")
 _ALIASES = {"gamma": "weight", "beta": "bias"}
+_ASSUMED = "read as a plain convolution: if it is a transposed one, inputs and outputs are exchanged"
 
 
 def biases(sites: Sequence[Site], weights: Mapping[Name, Weight], claimed: set[str]) -> Iterator[Site]:
@@ -120,6 +123,8 @@ def _views(name: Name, weight: Weight, axes: Axes | None) -> Iterator[tuple[str,
     elif len(shape) > 2 and name[-1] in ("weight", "kernel") and "norm" not in text.lower()[-20:]:
         if axes == "in, out":
             weight = weight.transpose(1, 0, *range(2, len(shape)))
+        elif axes is None and shape[1] > 1 and math.prod(shape[2:]) > 1:  # depthwise and 1×1 ones are plain
+            weight = replace(weight, note=_ASSUMED)
         yield "conv", None, weight
     elif sum(n > 1 for n in shape) < 2:
         yield "other", None, weight if len(shape) == 1 else weight.reshape(-1)

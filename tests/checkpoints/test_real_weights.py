@@ -140,6 +140,10 @@ def up(*channels):
         lambda: [nn.Conv2d(3, 8, 4, bias=False), nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 5, 4)],
         lambda: [nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3, groups=8, bias=False), nn.Conv2d(8, 4, 3, bias=False)],
         lambda: [nn.Conv2d(4, 16, 3, bias=False), nn.PixelShuffle(2), nn.BatchNorm2d(4)],
+        lambda: [up(10, 8), nn.ReLU(), up(8, 6), nn.Tanh(), up(6, 3)],
+        lambda: [nn.Conv2d(3, 8, 3), nn.ConvTranspose2d(8, 6, 3, bias=False), nn.Conv2d(6, 2, 1)],
+        lambda: [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=2, bias=False)],
+        lambda: [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 32, 3, bias=False), nn.PixelShuffle(2), nn.Conv2d(8, 3, 3)],
     ],
 )
 def test_neighbours_show_which_convolutions_are_transposed(layers):
@@ -149,6 +153,19 @@ def test_neighbours_show_which_convolutions_are_transposed(layers):
         if hasattr(layer, "transposed"):
             expected = layer.weight.detach().transpose(0, int(layer.transposed))
             np.testing.assert_array_equal(found[f"{number}.weight"], expected)
+
+
+def test_the_rows_of_a_convolution_that_may_be_transposed_say_so():
+    layers = {
+        "a": nn.ConvTranspose2d(6, 6, 3),
+        "b": up(6, 4),
+        "c": nn.Conv2d(6, 4, 3),
+        "d": nn.Conv2d(6, 6, 1),
+    }
+    model = nn.ModuleDict(layers)
+    for source, doubtful in ((save(model.state_dict()), {"a.weight", "b.weight"}), (model, set())):
+        rows = terrain.profile(source, metrics="spectrum").rows("spectrum", "effective_rank")
+        assert {row.tensor for row in rows if "transposed" in (row.note or "")} == doubtful
 
 
 def test_names_show_which_square_convolutions_are_transposed():

@@ -27,7 +27,7 @@ def transposed(checkpoint: Checkpoint) -> None:
     }
     sequences = defaultdict(list)
     for key, module in kernels.items():
-        if key not in checkpoint.axes and (axes := _evident(module, shapes)):
+        if key not in checkpoint.axes and (axes := _evident(module, shapes) or _by_chain(module, shapes)):
             checkpoint.axes[key] = axes
         if place := _NUMBERED.fullmatch(module):
             sequences[place[1], shapes[f"{module}weight"][2:]].append(key)
@@ -57,6 +57,29 @@ def _evident(module: str, shapes: Mapping[str, Shape]) -> Axes | None:
     if _NAMED.search(module) or (strided and _ENLARGES.search(module) and "down" not in module):
         return "in, out"
     return "unknown" if strided and module.endswith("resize.") else None
+
+
+def _by_chain(module: str, shapes: Mapping[str, Shape]) -> Axes | None:
+    """In a sequence, a convolution takes as many channels as the one before gives, and so does the next."""
+    first, second, *window = shapes[f"{module}weight"]
+    signs = []  # true where a neighbour speaks for a transposed one
+    for direction, side in ((-1, first), (1, second)):
+        if len(shared := {first, second} & set(_next_kernel(module, direction, shapes)[:2])) == 1:
+            signs.append(side in shared)
+    if first == second or len(set(signs)) != 1:
+        return None
+    if not signs[0]:
+        return "out, in"
+    # Groups, or a pixel shuffle, give a plain one a single such sign.
+    return "in, out" if len(signs) == 2 or all(side % 2 == 0 for side in window) else None
+
+
+def _next_kernel(module: str, direction: int, shapes: Mapping[str, Shape]) -> Shape:
+    """The shape of the nearest weight that is no vector, before or after a module of a numbered sequence."""
+    if not (place := _NUMBERED.fullmatch(module)):
+        return ()
+    near = (shapes.get(f"{place[1]}{int(place[2]) + direction * step}.weight", ()) for step in (1, 2, 3, 4))
+    return next((shape for shape in near if len(shape) > 1), ())
 
 
 def _channels_last(first: int, second: int, window: list[int], outputs: int | None) -> bool:
