@@ -126,6 +126,20 @@ def test_a_lora_meets_its_products_written_out():
     assert verdict(factors, products) == "identical"
 
 
+@pytest.mark.parametrize("rank", [4, 32])
+def test_a_base_may_have_just_the_tensors_that_its_lora_updates(rank):
+    torch.manual_seed(0)
+    base, factors, products = {}, {}, {}
+    for module in ("first", "second"):
+        a, b = torch.randn(rank, 32) / 30, torch.randn(32, rank) / 30
+        factors |= {f"{module}.lora_down.weight": a, f"{module}.lora_up.weight": b}
+        base[f"{module}.weight"], products[f"{module}.weight"] = torch.randn(32, 32) / 6, b @ a
+    rows = terrain.compare(base, factors, metrics="delta").rows("delta", "relative_change")
+    expected = {name: float(products[name].norm() / base[name].norm()) for name in base}
+    assert {row.tensor: row.value for row in rows} == pytest.approx(expected, rel=1e-4)
+    assert verdict(factors, products) == "identical"
+
+
 def test_a_wrapped_model_meets_the_bare_one():
     named = nn.ModuleDict({"first": nn.Linear(12, 24), "last": nn.Linear(24, 16)})
     for model in (mlp(), named):
