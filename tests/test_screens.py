@@ -23,6 +23,22 @@ def test_a_profile_opens_with_what_is_wrong_and_what_is_unusual(command):
     assert "encoder 4 attention v" in summary["remarks"][0] and "chance" in summary["remarks"][0]
 
 
+def test_several_profiles_end_with_what_departs_from_the_other_models(command):
+    odd = bert_weights(seed=3)
+    odd |= {key(n, "v"): 0.01 * gaussian(64, 20, seed=n) @ gaussian(20, 64, seed=9 + n) for n in range(3)}
+    alike = [save_bert(f"alike-{seed}", bert_weights(seed=seed)) for seed in range(3)]
+    arguments = ["--metrics", "spectrum", *alike[:2]]
+    assert "Among" not in command("profile", *arguments).out
+    assert "None stands apart" in command("profile", *arguments, alike[2]).out
+    screen = command("profile", *arguments, save_bert("odd", odd)).out
+    assert re.search(r"Among these 3 models\nodd: \S+ of attention v is \S+ / \S+, and", screen)
+    assert max(map(len, screen.splitlines())) <= 80
+    first, second, third = (s["unlike_others"] for s in command("profile", *arguments, "odd", "--json").json)
+    assert not first and not second and {each["place"] for each in third} == {"attention v"}
+    [rank] = (each for each in third if each["statistic"] == "effective_rank")
+    assert rank["value"] < 20 < rank["others"] < rank["chance"]
+
+
 def test_noise_has_the_alpha_of_chance(command):
     layers = {f"x.{n}.weight": gaussian(150, 100, seed=n) for n in range(60)}
     result = terrain.profile(layers, metrics="spectrum")

@@ -70,6 +70,7 @@ def profile(
         lambda result: print_summary(result, show),
         as_json,
         fail_on_findings,
+        side_by_side=True,
     )
 
 
@@ -139,8 +140,12 @@ def _each(
     show: Callable[["Result"], None],
     as_json: bool,
     fail_on_findings: bool,
+    side_by_side: bool = False,
 ) -> None:
     """One model that cannot be read does not stop the others."""
+    from terrain.cli.standing_view import print_odd_ones
+    from terrain.results.odd_ones import FEWEST, odd_ones
+
     results = []
     for model in models:
         with explained():
@@ -148,9 +153,14 @@ def _each(
             if not as_json:
                 show(result)
             results.append(result)
+    departures = odd_ones(results) if side_by_side and len(results) >= FEWEST else []
     if as_json and results:
         summaries = [terrain.summary(result) for result in results]
+        for summary, own in zip(summaries, departures, strict=False):
+            summary["unlike_others"] = own
         print_json(summaries[0] if len(models) == 1 else summaries)
+    elif departures:
+        print_odd_ones(results, departures)
     finish(results, len(results) == len(models), fail_on_findings)
 
 

@@ -1,11 +1,12 @@
 """Under a result's tables: what is unusual, where the extremes are, and what is at chance."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
-from terrain.cli.screen import beside, number, table, text
+from terrain.aliases import Json
+from terrain.cli.screen import beside, console, number, table, text
+from terrain.results.odd_ones import OddOne
 from terrain.results.result import Result, Row
 from terrain.results.summary import beside_chance, furthest, measured
 
@@ -14,7 +15,7 @@ _MOST_UNUSUAL = 4
 _WIDEST_TITLE = 20
 
 
-def standing_out(result: Result, keys: Sequence[Key], data: Mapping[str, Any]) -> Iterator[RenderableType]:
+def standing_out(result: Result, keys: Sequence[Key], data: Json) -> Iterator[RenderableType]:
     if len(unusual := data.get("unusual") or []) > 1:
         rows = [
             [
@@ -43,6 +44,24 @@ def standing_out(result: Result, keys: Sequence[Key], data: Mapping[str, Any]) -
         yield table(["Beyond chance", "", "furthest, and its chance"], extremes)
     if level:
         yield text(f"At chance everywhere: {', '.join(level)}")
+
+
+def print_odd_ones(results: Sequence[Result], found: Sequence[Sequence[OddOne]]) -> None:
+    """After several profiles: where each model departs from all the others."""
+    screen = console()
+    screen.print(text(""))
+    screen.print(text(f"Among these {len(results)} models", "bold"))
+    for result, departures in zip(results, found, strict=True):
+        if departures:
+            top = departures[0]
+            own, others = beside(top["value"], top["chance"]), beside(top["others"], top["others_chance"])
+            more = f"; {len(departures) - 1} more in --json" if departures[1:] else ""
+            where = f"{title((top['metric'], top['statistic']))} of {top['place']}"
+            screen.print(text(f"{result.name}: {where} is {own}, and the others' {others}{more}."))
+    if any(found):
+        screen.print(text("Each figure is the mean over the layers / chance, as in the tables.", "dim"))
+    else:
+        screen.print(text("None stands apart in a role and statistic that three of them have."))
 
 
 def title(key: Key) -> str:

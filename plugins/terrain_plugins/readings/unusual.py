@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from statistics import median
-from typing import Any
+from typing import TypedDict
 
 from terrain import (
     Address,
@@ -25,22 +25,32 @@ EFFECTS = 5  # times the least gap that matters for the statistic
 MOST = 50  # in the JSON
 
 
+class Departure(TypedDict):
+    metric: str
+    statistic: str
+    tensor: str
+    place: str
+    value: float
+    neighbours: float
+    chance: float
+    spreads: float
+
+
 @reading
 def unusual(result: Result) -> Conclusions | None:
     """The matrices of a profile that are most unlike the layers beside them, or their fellow experts."""
     if result.metadata.get("command") != "profile":
         return None
-    found: list[dict[str, Any]] = []
+    found: list[Departure] = []
     compared = False
     for metric, name in (key for key in headlines(result) if key[0] != "health"):
         rows = [row for row in measured(result, metric, name) if row.head is None and row.chance is not None]
         for series in families(rows):
             compared = True
-            for departure in departures(series, result.statistics[metric, name]):
-                found.append({"metric": metric, "statistic": name, **departure})
+            found += departures(series, metric, name, result.statistics[metric, name])
     if not compared:
         return Conclusions(data={"unusual": None})
-    worst: dict[str, dict[str, Any]] = {}
+    worst: dict[str, Departure] = {}
     for departure in sorted(found, key=lambda departure: -departure["spreads"]):
         worst.setdefault(departure["place"], departure)
     return Conclusions([sentence(list(worst.values()))], data={"unusual": list(worst.values())[:MOST]})
@@ -57,7 +67,7 @@ def families(rows: Sequence[Row]) -> Iterator[list[Row]]:
             yield sorted(series, key=lambda row: row.layer or 0)
 
 
-def departures(series: Sequence[Row], statistic: Statistic) -> Iterator[dict[str, Any]]:
+def departures(series: Sequence[Row], metric: str, name: str, statistic: Statistic) -> Iterator[Departure]:
     """Gaps to chance are compared, and not values, since the shapes in one stack may differ."""
     chances = [row.chance or 0.0 for row in series]
     values = [row.value or 0.0 for row in series]
@@ -75,9 +85,11 @@ def departures(series: Sequence[Row], statistic: Statistic) -> Iterator[dict[str
         spread = max(uneven, noise, least / SPREADS)
         if spread and distance > SPREADS * spread:
             yield {
+                "metric": metric,
+                "statistic": name,
                 "tensor": row.tensor,
                 "place": str(row.address),
-                "value": row.value,
+                "value": row.value or 0.0,
                 "neighbours": chance * math.exp(usual) if relative else chance + usual,
                 "chance": chance,
                 "spreads": distance / spread,
@@ -89,11 +101,11 @@ def beside(gaps: Sequence[float], index: int) -> float:
     return median(gaps[other] for other in range(start, start + NEIGHBOURS + 1) if other != index)
 
 
-def sentence(found: Sequence[dict[str, Any]]) -> str:
+def sentence(found: Sequence[Departure]) -> str:
     if not found:
         return "Nothing is unusual: no matrix stands apart from its neighbours."
     top = found[0]
-    value, neighbours, chance = (format_number(top[key]) for key in ("value", "neighbours", "chance"))
+    value, neighbours, chance = map(format_number, (top["value"], top["neighbours"], top["chance"]))
     figures = f"{top['place']}, with {top['statistic']} {value} against their {neighbours} (chance {chance})"
     if len(found) == 1:
         return f"One matrix is unlike its neighbours: {figures}."
