@@ -12,11 +12,12 @@ from terrain.api.profiling import profile_loaded
 from terrain.errors import TerrainError
 from terrain.measure import Metric
 from terrain.model.loading import Model
+from terrain.model.sites import Address
 from terrain.registry import plugins
 from terrain.results.result import Result
 from terrain.results.table import joined
 from terrain.run.choice import Choice, Choices
-from terrain.run.pairing import mismatches, pair_in_place, without_idle_aliases
+from terrain.run.pairing import mismatches, pair_in_place, tied_weights, without_idle_aliases
 from terrain.run.planning import compare_tasks
 from terrain.run.tasks import CompareTask, Operand, Pair
 
@@ -96,6 +97,8 @@ def _changes(base: Model, model: Model, run: Options) -> Result:
     base.require_values()
     before, after = (dict(each.layout.items()) | each.layout.aliases for each in (base, model))
     places = without_idle_aliases(pair_in_place(before, after), base.layout, model.layout)
+    for tables in [*_under_head(base, model), *(pair[::-1] for pair in _under_head(model, base))]:
+        places = [(a, b) for a, b in places if a != tables[0] and b != tables[1]] + [tables]
 
     def plan(ids: Collection[str], chosen: Choices, kinds: Kinds) -> list[CompareTask]:
         pairs = [
@@ -109,6 +112,18 @@ def _changes(base: Model, model: Model, run: Options) -> Result:
         "changes", [base, model], {}, lambda kinds: mismatches(places, base.layout, model.layout, kinds)
     )
     return run_jobs([job], check_metrics("tensor_pair"), plan, run, f"{model.name} against {base.name}")[0]
+
+
+def _under_head(tied: Model, other: Model) -> list[tuple[Address, Address]]:
+    """One model's tied table, and the other's head, if the other stores the two under that name alone."""
+    heads = {weight.key for at, weight in tied_weights(tied.layout).items() if at.role == "head"}
+    shared = {tied.layout.tied.get(key, key) for key in heads}
+    tables = [at for at, weight in tied.layout.items() if at.role == "token" and weight.key in shared]
+    stored = [at for at, _ in other.layout.items() if at.role in ("token", "head")]
+    has_one_head = [at.role for at in stored] == ["head"]
+    if len(tables) == 1 and has_one_head and other.config.get("tie_word_embeddings") is not False:
+        return [(tables[0], stored[0])]
+    return []
 
 
 def _listed(names: Names) -> list[str]:

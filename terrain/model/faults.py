@@ -5,15 +5,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from terrain.aliases import Config
 from terrain.checkpoint.tensors import Floats, Tensor
 from terrain.model.promises import broken_promises
 from terrain.model.shapes import NORM, NUMBER, Fault, Faults, Shape, Shapes
 
 _PLACEHOLDER = re.compile(r"dummy|placeholder|extra_state|_device", re.IGNORECASE)
+_LEARNED = re.compile(r"(weight|bias|kernel|gamma|beta)$|emb|token|proj", re.IGNORECASE)
 _SHORTCUT = re.compile(r"identity|shortcut|downsample")  # which only some blocks need
 _WIDTHS = ("hidden_size", "d_model", "n_embd", "dim")
 _FEWEST_ROWS = 16  # that a vector has to make up before it is taken for a flattened matrix
@@ -34,7 +35,7 @@ class StandIn(Tensor):
         return np.full(self.span(rows)[1], np.nan, np.float32)
 
 
-def find_faults(shapes: Shapes, config: Mapping[str, Any], update: bool) -> dict[str, Fault]:
+def find_faults(shapes: Shapes, config: Config, update: bool) -> dict[str, Fault]:
     """By tensor name. An `update`, such as a LoRA, may leave out any tensor."""
     usual = _usual_shapes(shapes)
     faults = dict(_empty(shapes, usual)) | dict(_flattened(shapes, usual, config))
@@ -71,14 +72,17 @@ def _usual_shapes(shapes: Shapes) -> dict[str, Shape]:
 
 
 def _empty(shapes: Shapes, usual: Shapes) -> Faults:
+    """A sharded save leaves the shape `[0]`. A module built with a side of zero keeps its other sides."""
     text = "it is empty, as when a model is saved under ZeRO-3 or FSDP without gathering its weights."
-    for name, shape in shapes.items():
-        no_tokens = len(shape) == 3 and shape[:2] == (1, 0)  # such as the registers of a model that has none
-        if not (math.prod(shape) or no_tokens or _PLACEHOLDER.search(name)):
-            yield name, Fault("empty", text, usual.get(_pattern(name)))
+    empty = [name for name, shape in shapes.items() if not math.prod(shape) and not _PLACEHOLDER.search(name)]
+    built_so = {name for name in empty if any(shapes[name]) and _pattern(name) not in usual}
+    built_so |= {name.removesuffix("weight") + "bias" for name in built_so}
+    lost = [name for name in empty if name not in built_so]
+    if any(_LEARNED.search(name) or _pattern(name) in usual for name in lost):  # or else they are buffers
+        yield from ((name, Fault("empty", text, usual.get(_pattern(name)))) for name in lost)
 
 
-def _flattened(shapes: Shapes, usual: Shapes, config: Mapping[str, Any]) -> Faults:
+def _flattened(shapes: Shapes, usual: Shapes, config: Config) -> Faults:
     sides = Counter(shape[1] for shape in shapes.values() if len(shape) == 2 and shape[1] > 1)
     stated = [config[key] for key in _WIDTHS if type(config.get(key)) is int and config[key] > 1]
     width = stated[0] if stated else max(sides, key=lambda side: sides[side], default=0)

@@ -15,7 +15,7 @@ from terrain.model.node import Context
 from terrain.model.promises import LAYERS
 from terrain.model.shapes import Fault
 from terrain.model.sites import UNFOLDED, Address, Site, Weight
-from terrain.model.ties import ties
+from terrain.model.ties import broken_ties, ties
 from terrain.model.unclaimed import biases, unclaimed_sites
 from terrain.registry import Plugin
 
@@ -125,6 +125,8 @@ def describe(
     unusable = {key: fault.kind for key, fault in confirmed.items() if not fault.measurable}
     layout.skipped |= {key: kind for key, kind in unusable.items() if key in checkpoint.tensors}
     layout.tied = ties(_without(layout.sites, unusable))
+    if not (layout.faults or checkpoint.update):
+        layout.faults = dict(broken_ties(layout.sites, layout.tied, checkpoint.config))
     layout.aliases = {at: weight for at, weight in layout.items() if weight.key in layout.tied}
     layout.sites = _without(layout.sites, layout.tied.keys() | unusable.keys())
     unknown_axes = {key for key, axes in checkpoint.axes.items() if axes == "unknown"}

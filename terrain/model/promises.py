@@ -1,9 +1,8 @@
 """What a config promises and the tensors lack: layers, a token table, a head, a decoder, the last norm."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
+from terrain.aliases import Config
 from terrain.model.shapes import NORM, NUMBER, Fault, Faults, Shapes
 
 LAYERS = "the layers"
@@ -15,7 +14,7 @@ _MOST_PADDING = 1024  # rows that a table has beyond its vocabulary
 _ALIGNMENT = 64  # of a padded table
 
 
-def broken_promises(shapes: Shapes, config: Mapping[str, Any]) -> Faults:
+def broken_promises(shapes: Shapes, config: Config) -> Faults:
     """Only of a config that names its class, as one does that was saved with the weights."""
     classes = config.get("architectures")
     if not isinstance(classes, list) or not classes:
@@ -23,7 +22,9 @@ def broken_promises(shapes: Shapes, config: Mapping[str, Any]) -> Faults:
     yield from _lost_layers(shapes, config)
     model_class = str(classes[0])
     generates = model_class.endswith(("ForCausalLM", "LMHeadModel"))
-    takes_text = generates or all(len(shape) <= 2 for shape in shapes.values())
+    # A bridge between two models, such as a Q-Former, is handed vectors, whatever its config says of tokens.
+    is_bridge = "encoder_hidden_size" in config and not _mentions(shapes, "emb")
+    takes_text = generates or (not is_bridge and all(len(shape) <= 2 for shape in shapes.values()))
     if takes_text and type(vocabulary := config.get("vocab_size")) is int:
         untied = generates and config.get("tie_word_embeddings") is False
         resized = list(_resized_tables(shapes, vocabulary))
@@ -37,7 +38,7 @@ def broken_promises(shapes: Shapes, config: Mapping[str, Any]) -> Faults:
         yield "the decoder", Fault("missing", f"it is missing, though a {model_class} has one.")
 
 
-def _lost_layers(shapes: Shapes, config: Mapping[str, Any]) -> Faults:
+def _lost_layers(shapes: Shapes, config: Config) -> Faults:
     """Of a model with one stack, whose layers share no weights."""
     depth = config.get("num_hidden_layers", config.get("n_layer"))
     has_width = "hidden_size" in config or "n_embd" in config
@@ -88,14 +89,14 @@ def _missing_tables(shapes: Shapes, vocabulary: int, untied: bool) -> Faults:
         yield "lm_head.weight", Fault("missing", text)
 
 
-def _lacks_last_norm(shapes: Shapes, config: Mapping[str, Any]) -> bool:
+def _lacks_last_norm(shapes: Shapes, config: Config) -> bool:
     """Models with Llama's or GPT-2's settings put their norms before the blocks, and so end in one."""
     pre_norm = "rms_norm_eps" in config or config.keys() >= {"n_embd", "activation_function"}
     vectors_outside = [name for name, shape in shapes.items() if len(shape) == 1 and not NUMBER.search(name)]
     return pre_norm and any(map(NORM.search, shapes)) and not vectors_outside
 
 
-def _lacks_classifier(shapes: Shapes, config: Mapping[str, Any]) -> bool:
+def _lacks_classifier(shapes: Shapes, config: Config) -> bool:
     labels = config.get("id2label")
     matrices = [shape for name, shape in shapes.items() if len(shape) > 1 and "emb" not in name]
     return isinstance(labels, dict) and bool(labels) and not any(len(labels) in shape for shape in matrices)

@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     @property
     def measurable(self) -> bool:
         """The tensor is measured all the same, so that to ignore the fault hides nothing in its values."""
-        return self.kind == "reshaped"
+        return self.kind in ("reshaped", "untied")
 
 
 Faults = Iterator[tuple[str, Fault]]

@@ -1,14 +1,18 @@
-"""Find tensors that are another tensor under a second name."""
+"""Find tensors that are another tensor under a second name, and a head that should be one and is not."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
+from terrain.aliases import Config
 from terrain.checkpoint.tensors import Tensor
+from terrain.model.shapes import Fault, Faults
 from terrain.model.sites import Site, Weight
 
 _BLOCK = 2**22
+_TIE = "tie_word_embeddings"
+_ROUNDING = 0.25  # the relative error of a copy in another type, down to four bits
 
 
 def ties(sites: Sequence[Site]) -> dict[str, str]:
@@ -38,6 +42,30 @@ def ties(sites: Sequence[Site]) -> dict[str, str]:
         elif len(earlier) < 16:
             earlier.append(weight)
     return found
+
+
+def broken_ties(sites: Sequence[Site], tied: Mapping[str, str], config: Config) -> Faults:
+    """Heads that differ from the table which the config ties them to. `tied` is what `ties` has found."""
+    # transformers 4 leaves the setting out where it is true, and 5 writes it as true for any T5.
+    promised = config.get(_TIE, str(config.get("transformers_version")).startswith("4."))
+    if isinstance(text_config := config.get("text_config"), dict):  # both have to say so
+        promised = promised and text_config.get(_TIE)
+    if not promised or "relative_attention_num_buckets" in config:
+        return
+    for site in sites:
+        table, head = site.table, site.weights.get("head")
+        if not (table and head and table.shape == head.shape and table.stored.at_hand):
+            continue
+        if tied.get(head.key, head.key) != tied.get(table.key, table.key) and not _is_rounded(head, table):
+            text = f"the config ties it to {table.key}, yet the two differ: a loader may drop either."
+            yield head.key, Fault("untied", text)
+
+
+def _is_rounded(copy: Weight, original: Weight) -> bool:
+    if copy.stored.dtype == original.stored.dtype:
+        return False
+    a, b = (weight.read(slice(0, 1024)).astype(float) for weight in (copy, original))
+    return bool(np.linalg.norm(a - b) <= _ROUNDING * np.linalg.norm(b))
 
 
 def _same(a: Tensor, b: Tensor, by_content: bool) -> bool:

@@ -11,13 +11,14 @@ from terrain_plugins.readings._tensors import Tensors
 RUNAWAY = 1.0  # a change as large as the weight itself
 APART, LEAST_APART = 20, 0.25  # or this many times the other matrices' change, and at least this much
 BIAS_GROWTH = 100
+MEASURED = ("reshaped", "untied")  # the faults that leave a tensor's values readable
 
 
 def departures(result: Result) -> Iterator[Finding]:
     """Of a check against a base."""
     metadata = result.metadata
     base = metadata["against"]
-    without_values = [key for key, fault in base["faults"].items() if fault["kind"] != "reshaped"]
+    without_values = [key for key, fault in base["faults"].items() if fault["kind"] not in MEASURED]
     for key in [*base["unread"], *without_values]:
         yield Finding(
             "unread", key, f"it is unreadable or broken in {base['name']}, so no change to it is known."

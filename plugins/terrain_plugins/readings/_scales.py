@@ -17,13 +17,13 @@ LONE_NORM = 50  # times the largest, or under the smallest, of the other norms
 
 
 def out_of_scale(tensors: Tensors) -> Iterator[Finding]:
-    scales = _log_scales(tensors)
+    scales = log_scales(tensors)
     layers = [row for row in scales if row.layer is not None and tensors.is_layer(row)]
     update = tensors.model["update"]
     for row, gap in _strays(layers, scales, UPDATE_JUMP if update else JUMP):
         if update and gap < 0:
             continue  # people turn single blocks of a LoRA down
-        text = f"its weights are {_times(gap)} than in the layers beside it, as after a bad merge or update."
+        text = f"its weights are {times(gap)} than in the layers beside it, as after a bad merge or update."
         # The convolutions of one stack differ in shape and duty, and a norm after each undoes its scale.
         mild = row.kind == "conv" and abs(gap) < math.log(CERTAIN)
         yield (Notice if mild else Finding)("stray layer", row.tensor, text)
@@ -38,11 +38,11 @@ def _stray_norms(tensors: Tensors, scales: dict[Row, float]) -> Iterator[Finding
     gaps = {row: gap for row, gap in _lone_norms(gains) if tensors.is_named_norm(row)}
     gaps.update(_strays([row for row in gains if row.layer is not None], gains, NORM_JUMP))
     for row, gap in gaps.items():
-        text = f"its gain is {_times(gap)} than that of the norms around it."
+        text = f"its gain is {times(gap)} than that of the norms around it."
         yield Finding("stray norm", row.tensor, text)
 
 
-def _log_scales(tensors: Tensors) -> dict[Row, float]:
+def log_scales(tensors: Tensors) -> dict[Row, float]:
     result = tensors.result
     if rows := tensors.rows("rms"):
         return {row: math.log(row.value) for row in rows if row.value}
@@ -93,6 +93,6 @@ def _lone_norms(gains: dict[Row, float]) -> Iterator[tuple[Row, float]]:
                 yield row, gap
 
 
-def _times(gap: float) -> str:
+def times(gap: float) -> str:
     factor = math.exp(min(abs(gap), 700))  # beyond which it overflows
     return f"{format_number(factor)} times {'larger' if gap > 0 else 'smaller'}"

@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from terrain import Finding, Result, Row, measured
+from terrain import Finding, Json, Result, Row, measured
 
 SMALLEST_SIDE = 16  # under which equal rows and low ranks happen by accident
+BLOCK_ROLES = {"q", "k", "v", "o", "up", "gate", "down"}
 
 _LOOKUP = re.compile(
     r"emb(?!edder)|pos|rel\w*_bias|bias_table|attention_bias|token|quer(y|ies)|codebook|sink", re.I
@@ -25,7 +25,7 @@ class Notice(Finding):
 class Tensors:
     def __init__(self, result: Result) -> None:
         self.result = result
-        self.model: dict[str, Any] = result.metadata["models"][0]
+        self.model: Json = result.metadata["models"][0]
         self._values = {
             name: {row.address: row.value for row in result.rows(metric, name)}
             for metric, name in result.statistics

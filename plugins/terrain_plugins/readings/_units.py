@@ -6,10 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
 from terrain import Finding, Row, grouped, measured
-from terrain_plugins.readings._tensors import SMALLEST_SIDE, Notice, Tensors, listed
+from terrain_plugins.readings._tensors import BLOCK_ROLES, SMALLEST_SIDE, Notice, Tensors, listed
 
 COLLAPSE = 0.1  # of the effective rank that chance gives
-BLOCK_ROLES = {"q", "k", "v", "o", "up", "gate", "down"}
 FEW_LEVELS = 1.5  # a matrix whose peak is lower holds little but signs, and shares its moments with any other
 
 
@@ -18,7 +17,7 @@ def dead_units(tensors: Tensors) -> Iterator[Finding]:
     sizes = _head_sizes(tensors)
     for side in ("rows", "columns"):
         for row in _idle(tensors, side):
-            if not row.value or not tensors.is_layer(row):
+            if not row.value or not tensors.is_layer(row) or tensors.value("max_abs", row) == 0:
                 continue
             dead = [int(index) for index in tensors.result.values(row)]
             kind = _gravity(row) if _cut_out(tensors, row, len(dead)) else Notice

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-from terrain import Conclusions, Finding, Result, Row, grouped, reading
-from terrain_plugins.readings import _against, _scales, _units
+from terrain import Conclusions, Finding, Json, Result, Row, grouped, reading
+from terrain_plugins.readings import _against, _levels, _scales, _units
 from terrain_plugins.readings._tensors import Notice, Tensors
 
 FLOAT16_MAX = 65504
@@ -29,6 +28,7 @@ def findings(result: Result) -> Conclusions | None:
     found = [*header_faults(tensors.model), *extreme_values(tensors), *zeros(tensors)]
     found += _unexplained(_scales.out_of_scale(tensors), found)
     if not tensors.model["update"]:  # a LoRA has low rank and idle rows by design
+        found += _unexplained(_levels.off_level(tensors), found)
         found += _unexplained((finding for check in _units.CHECKS for finding in check(tensors)), found)
         found += _unexplained([*zero_blocks(tensors), *negative_variances(tensors)], found)
     conclusions = Conclusions(checked=_looked_at(result))
@@ -78,10 +78,13 @@ def _looked_at(result: Result) -> list[str]:
     read = f"{count:,} tensors ({', '.join(part)} only)" if part else f"all {count:,} weight tensors"
     if not result.rows("health", "rms"):
         return [f"Read {read}, for NaN and overflow; `terrain check` looks for more."]
-    return [f"Read {read}, for NaN, zeros, outliers, wrong scales, dead or copied parts, and gaps."]
+    checked = [f"Read {read}, for NaN, zeros, outliers, gross scales, dead or copied parts, and gaps."]
+    if result.metadata["command"] == "check" and "against" not in result.metadata:
+        checked.append("A mild rescaling, or one that all layers share, may show only with --against BASE.")
+    return checked
 
 
-def header_faults(model: dict[str, Any]) -> Iterator[Finding]:
+def header_faults(model: Json) -> Iterator[Finding]:
     for key, fault in model.get("faults", {}).items():
         yield Finding(fault["kind"], key, fault["text"])
     for key in model.get("unread", ()):
@@ -117,7 +120,7 @@ def _is_outlier(tensors: Tensors, row: Row, largest: float, peak: float) -> bool
 
 def zeros(tensors: Tensors) -> Iterator[Finding]:
     """A bias, a gate or a mask token may be zero, and often is."""
-    by_design = _zero_by_design(tensors)
+    by_design, untrained = _zero_by_design(tensors), _is_untrained(tensors)
     for row in tensors.rows("max_abs"):
         if row.value != 0 or tensors.value("nonfinite", row):
             continue
@@ -129,9 +132,17 @@ def zeros(tensors: Tensors) -> Iterator[Finding]:
             yield Notice(
                 "zero", row.tensor, "it is all zeros like most gains here, which may be stored less one."
             )
+        elif untrained and row.kind == "other" and tensors.is_layer(row):  # such as a detector's box heads
+            yield Notice("zero", row.tensor, "it is all zeros, in a model whose norms were never trained.")
         elif tensors.is_layer(row) or tensors.is_gain(row):
             text = "it is all zeros, perhaps as initialised, and passes nothing on."
             yield Finding("zero", row.tensor, text)
+
+
+def _is_untrained(tensors: Tensors) -> bool:
+    """Every norm's gain is still exactly one."""
+    gains = [row for row in tensors.rows("max_abs") if tensors.is_gain(row) and tensors.is_named_norm(row)]
+    return len(gains) > 2 and all(row.value == tensors.value("minimum", row) == 1 for row in gains)
 
 
 def _zero_by_design(tensors: Tensors) -> set[str]:
