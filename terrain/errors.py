@@ -16,8 +16,11 @@ def unknown(what: str, name: str, known: Iterable[str], advice: str = "") -> Ter
     """An error for a name that is not among `known`, with the near ones if there are any."""
     names = sorted(known)
     near = get_close_matches(name.lower(), names, cutoff=0.6)
-    hint = f"Did you mean {' or '.join(near)}?" if near else advice or f"Choose from: {', '.join(names)}."
-    return TerrainError(f"unknown {what} {name!r}. {hint}")
+    if near:
+        advice = f"Did you mean {' or '.join(near)}?"
+    elif not advice:
+        advice = f"Choose from: {', '.join(names)}."
+    return TerrainError(f"unknown {what} {name!r}. {advice}")
 
 
 def first_line(error: BaseException) -> str:

@@ -20,36 +20,33 @@ SYMMETRIES: tuple[Symmetry, ...] = get_args(Symmetry)
 
 
 class Scope(NamedTuple):
-    """What a metric's function is given, and by which command."""
+    """Which command runs a metric, and on what. docs/plugins.md gives each scope's arguments."""
 
     command: str
-    receives: str
-    models: int = 1  # with a weight from each
+    models: int = 1  # how many it compares
     finite: bool = False  # it is spared NaN and infinite values, whose rows are null
-    vectors: bool = False
+    vectors: bool = False  # it is given biases and gains too
 
 
 SCOPES = {
-    "matrix": Scope("profile", "a finite `Matrix`", finite=True),
-    "tensor": Scope("profile", "any tensor as a `Matrix`, vectors and non-finite ones too", vectors=True),
-    "attention": Scope("profile", "an `Attention`"),
-    "layers": Scope(
-        "profile", "a matrix, and the one with its role in the layer before or `None`", finite=True
-    ),
-    "model": Scope("profile", "a `Network`, from which it can open any weight"),
-    "pair": Scope("compare", "two models' finite matrices at one address; shapes may differ", 2, finite=True),
-    "tensor_pair": Scope("compare", "any two tensors at one address", 2, vectors=True),
-    "merge": Scope("compare", "those two, and the base model's, with `--base`", 3, vectors=True),
-    "neurons": Scope("probe", "a `Tap` on an MLP's neurons, and then `Activations`"),
-    "residual": Scope("probe", "a `Tap` on the stream after a layer, and then `Activations`"),
-    "ablation": Scope("probe", "a `Tap` on the output without one layer, and then `Activations`"),
-    "layer_pairs": Scope("probe", "`LayerPairs`: two models' layers on the same samples", 2),
+    "matrix": Scope("profile", finite=True),
+    "tensor": Scope("profile", vectors=True),
+    "attention": Scope("profile"),
+    "layers": Scope("profile", finite=True),
+    "model": Scope("profile"),
+    "pair": Scope("compare", 2, finite=True),
+    "tensor_pair": Scope("compare", 2, vectors=True),
+    "merge": Scope("compare", 3, vectors=True),
+    "neurons": Scope("probe"),
+    "residual": Scope("probe"),
+    "ablation": Scope("probe"),
+    "layer_pairs": Scope("probe", 2),
 }
 
 
-def scopes_of(command: str, models: int = 2) -> tuple[str, ...]:
-    """The scopes that a command runs when it has so many models at hand."""
-    return tuple(name for name, s in SCOPES.items() if s.command == command and s.models <= models)
+def scopes_of(command: str) -> tuple[str, ...]:
+    """The scopes that a command runs, except those that need a third model as a base."""
+    return tuple(name for name, s in SCOPES.items() if s.command == command and s.models <= 2)
 
 
 PROFILE_SCOPES, PAIR_SCOPES = scopes_of("profile"), scopes_of("compare")
@@ -59,14 +56,17 @@ PROFILE_SCOPES, PAIR_SCOPES = scopes_of("profile"), scopes_of("compare")
 class Statistic:
     """One number that a metric reports.
 
-    A gap to chance matters from `least_effect` on, as a share of chance if `relative`. Summaries show the
-    statistics whose `headline` is above 0, the highest first. A `reciprocal` statistic is skewed, and 1/value
-    is not: its gap is measured on that scale, and its `chance_sd` is chance² times the spread of 1/value.
-    Its chance level is a median, as is that of any that is `skewed`, and so are its summaries.
-
-    `unchanged_by` lists the changes to the weights that leave it alone, as they do the model's function: the
-    "order" of neurons, a "rotation" of the residual stream, and "rescaling" a norm's gain against the matrices
-    that read it. `terrain plugin check` tests each.
+    Attributes:
+        meaning: One line, for screens and pages.
+        least_effect: The smallest gap to chance that matters.
+        relative: Whether `least_effect` is a share of the chance level.
+        headline: Summaries show the statistics for which this is above 0, the highest first.
+        reciprocal: Whether it is skewed and 1/value is not. Its gap is then judged on 1/value, so give as
+            `chance_sd` the standard deviation of 1/value, multiplied by the square of the chance level.
+        unchanged_by: The changes to the weights that leave it alone, as they do the model's function: the
+            "order" of neurons, a "rotation" of the residual stream, and "rescaling" a norm's gain against the
+            matrices that read it. `terrain plugin check` tests each.
+        skewed: Whether its chance level and its summaries are medians. `reciprocal` implies it.
 
     Example:
         terrain.Statistic("Share of positive weights", least_effect=0.01, unchanged_by=["order"])
@@ -94,7 +94,7 @@ class Statistic:
         return self.skewed or self.reciprocal
 
     def band(self, chance: float, chance_sd: float) -> tuple[float, float]:
-        """The values that count as chance: those within four spreads of it, or too close to matter."""
+        """The values that count as chance: those within four standard deviations, or too close to matter."""
         least = max(self.least_effect * (abs(chance) if self.relative else 1), _ROUNDING)
         low, high = chance - SPREADS * chance_sd, chance + SPREADS * chance_sd
         if self.reciprocal:
@@ -114,8 +114,18 @@ class Statistic:
 class Value:
     """One row of results.
 
-    `role` says which of an attention block's tensors it is filed under. A metric of the whole model says so
-    with `at`, and may name a second weight that the row is about with `other` and `other_head`.
+    Attributes:
+        statistic: One of the names that the metric declares.
+        value: None or NaN is stored as a null.
+        chance: What it would be without the structure in question.
+        chance_sd: Its standard deviation in that case.
+        note: A remark, such as why there is no value.
+        values: A list that belongs to the row, such as a spectrum.
+        head: The attention head that it is about.
+        role: Which of an attention block's weights the row is filed under.
+        at: For a metric of the whole model, the weight that the row is filed under.
+        other: A second weight that the row is about.
+        other_head: A head of that second weight.
 
     Example:
         yield terrain.Value("positive", share, chance=0.5, chance_sd=0.5 / w.size**0.5)

@@ -63,7 +63,7 @@ def _describe(group: list[Json]) -> list[str]:
     return [
         str(len(group)),
         "–".join(map(str, dict.fromkeys(layers[:1] + layers[-1:]))),
-        ", ".join(shapes[:2]) + (", …" if shapes[2:] else ""),
+        ", ".join(shapes[:2]) + (", …" if len(shapes) > 2 else ""),
         ", ".join(heads),
     ]
 
@@ -71,5 +71,5 @@ def _describe(group: list[Json]) -> list[str]:
 def _heads(weight: Json) -> str:
     if not weight["heads"]:
         return "unknown"
-    count = weight["kv_heads"] if weight["role"] in "kv" else weight["heads"]
+    count = weight["kv_heads"] if weight["role"] in ("k", "v") else weight["heads"]
     return f"{count} (inferred)" if weight["heads_inferred"] else str(count)

@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from rich.console import RenderableType
 
-from terrain.cli.screen import console, model_line, number, table, text
+from terrain.cli.screen import beside, console, model_line, table, text
+from terrain.formatting import first_few
 from terrain.results.readings import conclude
 from terrain.results.result import Result
 from terrain.results.summary import beside_chance, headlines, measured
@@ -39,13 +41,9 @@ def print_matrix(results: Sequence[Result]) -> None:
             screen.print(model_line(model))
         if any(briefs.values()):
             matrix("verdict", briefs.__getitem__)
-        for key in list(dict.fromkeys(key for result in results for key in headlines(result)))[:_STATISTICS]:
-
-            def cell(result: Result, key: tuple[str, str] = key) -> str:
-                group = beside_chance(measured(result, *key))
-                return f"{number(group['value'])} / {number(group['chance'])}"
-
-            matrix(f"{key[1]} / chance", cell)
+        keys = list(dict.fromkeys(key for result in results for key in headlines(result)))
+        for key in keys[:_STATISTICS]:
+            matrix(f"{key[1]} / chance", partial(_mean_beside_chance, key))
     if broken:
         screen.print(text(f"! There are findings in {', '.join(broken)}; --json lists them", "yellow"))
     unpaired = sum(any(result.metadata["unpaired"]) for result in results)
@@ -55,6 +53,11 @@ def print_matrix(results: Sequence[Result]) -> None:
         screen.print(
             text(f"{len(results)} results are in {path.parent}; compare two models for details", "dim")
         )
+
+
+def _mean_beside_chance(key: tuple[str, str], result: Result) -> str:
+    mean = beside_chance(measured(result, *key))
+    return beside(mean["value"], mean["chance"])
 
 
 def _many(names: Sequence[str], verdicts: Mapping[tuple[str, ...], str]) -> Iterator[RenderableType]:
@@ -72,8 +75,7 @@ def _many(names: Sequence[str], verdicts: Mapping[tuple[str, ...], str]) -> Iter
     rows = []
     for name, groups in others.items():
         for index, (verdict, group) in enumerate(sorted(groups.items())):
-            more = f" and {len(group) - _LISTED} more" if group[_LISTED:] else ""
-            rows.append(["" if index else name, verdict, ", ".join(group[:_LISTED]) + more])
+            rows.append(["" if index else name, verdict, first_few(group, _LISTED)])
     if rows:
         yield table(["model", "verdict", "with"], rows)
     if alone := [name for name in names if not others[name]]:

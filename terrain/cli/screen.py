@@ -13,6 +13,7 @@ from terrain.formatting import first_few, format_number
 from terrain.terminal import plain
 
 _BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE_WIDTH = 6
 number = format_number
 
 
@@ -53,11 +54,11 @@ def count(amount: int) -> str:
     return f"{amount / 1e6:.1f}M" if amount >= 1e6 else f"{amount:,}"
 
 
-def sparkline(values: Sequence[float], least_range: float, width: int = 6) -> str:
+def sparkline(values: Sequence[float], least_range: float) -> str:
     """First layer to last. A range under `least_range` is drawn that much flatter, so noise is no trend."""
     if len(values) < 2:
         return ""
-    bins = min(width, len(values))
+    bins = min(_SPARKLINE_WIDTH, len(values))
     means = [fmean(values[i * len(values) // bins : (i + 1) * len(values) // bins]) for i in range(bins)]
     low, span = min(means), max(max(means) - min(means), least_range) or 1
     return "".join(_BARS[round((mean - low) / span * (len(_BARS) - 1))] for mean in means)

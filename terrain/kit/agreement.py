@@ -162,9 +162,8 @@ class _Module:
     heads: int
     before: list[Projection]
     after: list[Projection]
-    order: np.ndarray | None = (
-        None  # of the features in each head of the queries, which the keys have to share
-    )
+    # The order of the features in each head of the queries, which the keys have to share.
+    order: np.ndarray | None = None
 
     def _windows(self, values: np.ndarray, tokens: int) -> Iterator[np.ndarray]:
         """As `[tokens, heads, head size]`. Joint attention has a second sequence ahead or behind."""

@@ -84,7 +84,8 @@ def outcomes(plugins: Sequence[Found], models: Sequence[object]) -> Iterator[Out
             kind, run = ("format", check_format) if is_format else ("decoder", check_decoder)
             for given in models or [None]:
                 label = os.path.basename(given) if isinstance(given, str | os.PathLike) else None
-                yield from (Outcome(kind, plugin.name, label, name, *v) for name, v in run(plugin, given))
+                for name, verdict in run(plugin, given):
+                    yield Outcome(kind, plugin.name, label, name, *verdict)
         elif isinstance(plugin.value, Metric):
             from terrain.kit.metric_checks import check_metric
 

@@ -157,7 +157,7 @@ def _sections(config: Config, path: str = "") -> Iterator[tuple[str, Config]]:
 
 
 def _layer(shapes: Shapes) -> Iterator[str]:
-    """Takes the names that it uses out of `shapes`."""
+    """The lines that describe one layer. The names that they use are taken out of `shapes`."""
     flipped = any(_is("qkv", name) and s[1:] == (3 * s[0],) for name, s in shapes.items())
     if flipped:
         yield "# CONFIRM: the fused weight is [in, out], so the layer's others are taken to be so too."
@@ -167,15 +167,14 @@ def _layer(shapes: Shapes) -> Iterator[str]:
 
     matrices = {name: shape[::-1] if flipped else shape for name, shape in shapes.items() if len(shape) == 2}
     kinds = set()
-    for first in sorted(
-        (name for name in matrices if _is("q", name) or _is("qkv", name)), key=_CROSS.findall
-    ):
+    queries = [name for name in matrices if _is("q", name) or _is("qkv", name)]
+    for first in sorted(queries, key=_CROSS.findall):  # self-attention comes first
         cross = bool(_CROSS.search(first))
         parent = first.rpartition(".")[0]
         beside = [name for name in matrices if name.rpartition(".")[0] == parent]
-        names = (
-            [first] if _is("qkv", first) else [first, *(n for role in "kv" for n in beside if _is(role, n))]
-        )
+        names = [first]
+        if not _is("qkv", first):
+            names += [name for role in "kv" for name in beside if _is(role, name)]
         outputs = [
             n for n in matrices if _is("o", n) and (n in beside or _ATTENTION.search(n)) and n in shapes
         ]
@@ -186,7 +185,10 @@ def _layer(shapes: Shapes) -> Iterator[str]:
         if len(names) == 1:
             yield from _fused(first, matrices[first][0], matrices[out][1], flipped)
             parts = ["q", "k", "v"]
-        yield f"yield layer.attention({', '.join([*parts, source(out), *(['cross=True'] if cross else [])])})"
+        parts.append(source(out))
+        if cross:
+            parts.append("cross=True")
+        yield f"yield layer.attention({', '.join(parts)})"
         kinds.add(cross)
         for name in (*names, out):
             del shapes[name]
@@ -230,9 +232,8 @@ def _mlp(matrices: Shapes, shapes: Shapes, source: Callable[[str], str]) -> Iter
         ups.sort(key=lambda name: _is("gate", name))
         if len(ups) in (1, 2):
             roles = dict(zip(("up", "gate"), map(source, ups), strict=False))
-            yield "# CONFIRM: `up` feeds `down`" + (
-                ", and the activation is applied to `gate`." if ups[1:] else "."
-            )
+            gated = ", and the activation is applied to `gate`" if "gate" in roles else ""
+            yield f"# CONFIRM: `up` feeds `down`{gated}."
         elif len(fused) == 1:
             ups = fused
             roles = {"up": "up", "gate": "gate"}

@@ -43,11 +43,10 @@ def create(name: str, kind: Literal["adapter", "metric"], model: str | None, out
     folder = Path(out or project).expanduser()
     if os.path.lexists(folder):
         raise TerrainError(f"{folder} exists, and is left as it is; choose another name, or another --out")
-    for point in registry.claims(kind).get(name, ()):
-        raise TerrainError(f"the {kind} {name} is installed already ({point.value}); choose another name")
-    function = (
-        f"my_{name}" if keyword.iskeyword(name) or name in _RESERVED or name.startswith("test") else name
-    )
+    if rivals := registry.claims(kind).get(name):
+        raise TerrainError(f"the {kind} {name} is installed already ({rivals[0].value}); choose another name")
+    taken = keyword.iskeyword(name) or name in _RESERVED or name.startswith("test")
+    function = f"my_{name}" if taken else name
     fields = {"name": name, "kind": kind, "project": project, "module": module, "function": function}
     files = {f"{module}/__init__.py": ""}
     body: list[str] = []

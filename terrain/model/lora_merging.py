@@ -16,6 +16,7 @@ from terrain.model.sites import Address, Weight
 Piece = tuple[Weight, Weight]  # a view of the base, and the view of the LoRA that belongs there
 _NUMBER = re.compile(r"(?<![^._])\d+(?![^._])")
 _HEAD = "lm_head.weight"
+_GENERATES = re.compile(r"(ForCausalLM|LMHeadModel)\b")  # the classes that have such a head
 
 
 def merge(
@@ -119,10 +120,11 @@ class _Merger:
                 merged.config = merged.config | {"vocab_size": rows}
 
     def _untie(self, merged: Checkpoint, replaced: set[str], added: Sequence[Tensor]) -> None:
+        """Where the table was the head too, and the LoRA replaces only one of them, they become two tensors."""
         if not self._table or not self._head_is_absent:
             return
         has_head = any(tensor.shape == merged.tensors[self._table].shape for tensor in added)
-        generates = str(self.base.config.get("architectures")).endswith(("ForCausalLM']", "LMHeadModel']"))
+        generates = _GENERATES.search(str(self.base.config.get("architectures")))
         if self._table in replaced and generates and not has_head:
             merged.tensors[_HEAD], has_head = self.base.tensors[self._table], True
         if has_head:

@@ -36,7 +36,7 @@ def _start(file: File) -> bytes:
 
 
 def recognise(file: File) -> Format:
-    """By the first bytes, since a suffix may mislead."""
+    """A file's format, by its first bytes, since a suffix may mislead."""
     start = _start(file)
     for found in formats():
         if found.matches(start):
@@ -55,13 +55,14 @@ def suffixes() -> list[str]:
 
 
 def rank(name: str) -> int | None:
-    """That of the format which a file's suffix stands for."""
-    suffix = name.rpartition(".")[2].lower()
-    return _ranks().get(suffix) if "." in name else None
+    """The rank of the format that a file's suffix stands for; None if it stands for none."""
+    if "." not in name:
+        return None
+    return next((found.rank for found in formats() if suffix_of(name) in found.suffixes), None)
 
 
-def _ranks() -> dict[str, int]:
-    return {suffix: found.rank for found in reversed(formats()) for suffix in found.suffixes}
+def suffix_of(name: str) -> str:
+    return name.rpartition(".")[2].lower()
 
 
 def gathered(name: str, names: Collection[str]) -> tuple[Format, Sequence[str]] | None:

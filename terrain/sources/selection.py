@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from terrain.aliases import Json
 from terrain.errors import TerrainError, unknown
-from terrain.sources.formats import EXPORTS, gathered, rank, suffixes
+from terrain.sources.formats import EXPORTS, gathered, rank, suffix_of, suffixes
 
 # Both in order of preference.
 STANDARD_NAMES = (
@@ -133,10 +133,6 @@ def _other_checkpoints(names: set[str], chosen: str, weights: list[str]) -> list
     return sorted(name for name in _sets(names) if model(name) != model(chosen) and name not in weights)
 
 
-def _suffix(name: str) -> str:
-    return name.rpartition(".")[2].lower()
-
-
 def _join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
@@ -191,14 +187,14 @@ def _best_set(label: str, sets: list[str]) -> str:
         return min(standard, key=_preference)
     if len({name.rpartition(".")[0] for name in sets}) > 1:
         raise TerrainError(f"{label} holds several checkpoints: {', '.join(sorted(sets))}. Name one of them")
-    return min(sets, key=lambda name: suffixes().index(_suffix(name)))
+    return min(sets, key=lambda name: suffixes().index(suffix_of(name)))
 
 
 def _preference(name: str) -> tuple[bool, bool, int, int, str]:
     """A model before an adapter, full precision before a variant such as fp16, safetensors before a pickle."""
     base = name.partition(".")[0]
     is_adapter, is_variant = bool(_ADAPTER.match(name)), name.count(".") > 1
-    return is_adapter, is_variant, suffixes().index(_suffix(name)), STANDARD_NAMES.index(base), name
+    return is_adapter, is_variant, suffixes().index(suffix_of(name)), STANDARD_NAMES.index(base), name
 
 
 def _weight_map(label: str, index: Json) -> dict[str, str]:

@@ -97,11 +97,16 @@ def test_results_are_matched_by_origin_and_not_by_file_name(command, weights):
     assert claims(command("audit", "--json"))["q-sparsity"]["reading"] == AT_CHANCE
 
 
-def test_a_narrow_screen_gets_a_paragraph_for_each_claim(command, weights, monkeypatch):
+def test_a_narrow_screen_gets_a_paragraph_for_each_claim_and_a_wide_one_a_table(
+    command, weights, monkeypatch
+):
     terrain.profile("t5-small", metrics="sparsity")
-    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("COLUMNS", "80")
-    assert "paper 0.937, measured 0.9370, chance 0.937" in command("audit").out
+    claims_shown = command("audit").out.partition("To measure the rest")[0]
+    assert "paper 0.937, measured 0.9370, chance 0.937" in claims_shown
+    assert max(map(len, claims_shown.splitlines())) <= 80
+    monkeypatch.setenv("COLUMNS", "160")
+    assert command("audit").out.split()[:6] == ["§", "Claim", "Paper", "Measured", "Chance", "Reading"]
 
 
 @pytest.mark.parametrize(

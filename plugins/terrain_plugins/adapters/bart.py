@@ -1,7 +1,6 @@
 """BART and Whisper, and the encoder-decoders that share their names: mBART, Marian, Pegasus, M2M-100."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from terrain import Node, Site, adapter
 
@@ -26,13 +25,13 @@ def bart(model: Node) -> Iterator[Site]:
         for layer in half.layers(stack, "layers", width="d_model|hidden_size", known=known, **keys):
             own, cross = layer["self_attn"], layer["encoder_attn"]
             sites = own.attention(*PROJECTIONS), cross.attention(*PROJECTIONS, cross=True)
-            build = (
-                partial(layer.post_norm, first=half["layernorm_embedding"] or None)
-                if post
-                else layer.pre_norm
-            )
-            yield from build("layer", *sites, layer.mlp(up="fc1", down="fc2"), memory=memory, **NORMS)
-            last = layer["final_layer_norm"] if post else last
+            mlp = layer.mlp(up="fc1", down="fc2")
+            if post:
+                feeding = half["layernorm_embedding"] or None
+                yield from layer.post_norm("layer", *sites, mlp, first=feeding, memory=memory, **NORMS)
+                last = layer["final_layer_norm"]
+            else:
+                yield from layer.pre_norm("layer", *sites, mlp, memory=memory, **NORMS)
         head = {"head": model["lm_head|proj_out|output_projection"]} if stack == "decoder" else {}
         tables = {
             "token": table if stack == first else half["embed_tokens"],

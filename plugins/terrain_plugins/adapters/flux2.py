@@ -11,9 +11,8 @@ STREAMS = ("image", "img", IMAGE, "ff|img_mlp"), ("text", "txt", TEXT, "ff_conte
 @adapter("Flux2Transformer2DModel", components={"model.diffusion_model": "transformer"})
 def flux2(model: Node) -> Iterator[Site]:
     singles = "single_transformer_blocks|single_blocks"
-    if "double_stream_modulation_img" not in model and not any(
-        "attn.to_qkv_mlp_proj" in b for b in model[singles]
-    ):
+    is_fused = any("attn.to_qkv_mlp_proj" in block for block in model[singles])
+    if "double_stream_modulation_img" not in model and not is_fused:
         raise Mismatch("the layers do not share one modulation")
     model = model.on(model.at("image").stream)
     for stack, short, names, mlp in STREAMS:

@@ -36,4 +36,6 @@ def published(body: Node) -> dict[tuple[int, int], int]:
     """Many a home-made model has DistilGPT2's size, but not the causal masks that its files store."""
     if body["wte"].shape[:1] != (50257,) or body["wpe"].shape[:1] != (1024,):
         return {}
-    return KNOWN_HEADS | {(768, 6): 12} if "h.0.attn.bias" in body else KNOWN_HEADS
+    if "h.0.attn.bias" in body:
+        return KNOWN_HEADS | {(768, 6): 12}
+    return KNOWN_HEADS

@@ -33,7 +33,7 @@ def llama_cpp(model: Node) -> Iterator[Site]:
     def gain(norm: Node) -> Weight:
         return norm.weight - 1 if family in SHIFTED else norm.weight
 
-    for layer in model.layers(stack, "blk", known=None, **KEYS):
+    for layer in model.layers(stack, "blk", **KEYS):
         q, k, v = fused_qkv(layer["attn_qkv"].weight, layer["attn_output"].weight)
         site = layer.attention(q or "attn_q", k or "attn_k", v or "attn_v", "attn_output")
         if family in INTERLEAVED and site.head_size:
@@ -61,7 +61,8 @@ def feed_forward(layer: Node) -> Iterator[Site]:
         gate, up = up.split(2)
     yield layer.mlp(up=up, gate=gate, down=down, router="ffn_gate_inp")
     gate, up, down, fused = (layer[f"ffn_{role}_exps"].weight for role in ("gate", "up", "down", "gate_up"))
-    for number in range(down.shape[0] if down and len(down.shape) == 3 else 0):
+    experts = down.shape[0] if down and len(down.shape) == 3 else 0
+    for number in range(experts):
         own_gate, own_up = fused[number].split(2) if fused else (gate[number], up[number])
         yield layer.mlp(number, up=own_up, gate=own_gate, down=down[number])
     yield layer.mlp(prefix="shared_", up="ffn_up_shexp", gate="ffn_gate_shexp", down="ffn_down_shexp")

@@ -13,9 +13,8 @@ TYPES = "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"
 @adapter(*TYPES, presets=PRESETS)
 def qwen3_5(model: Node) -> Iterator[Site]:
     body = text_model(model)
-    if model.setting("model_type") not in TYPES and not any(
-        "linear_attn" in layer for layer in body["layers"]
-    ):
+    has_linear = any("linear_attn" in layer for layer in body["layers"])
+    if model.setting("model_type") not in TYPES and not has_linear:
         raise Mismatch("no layer has linear attention")
     drafter = model["mtp"].section("text_config")  # multi-token prediction
     for layer in (
@@ -32,7 +31,10 @@ def qwen3_5(model: Node) -> Iterator[Site]:
 def gated(block: Node) -> Iterator[Site]:
     """Each head's rows of q_proj are followed by as many that gate its output."""
     both, norm = block["q_proj"].weight, block["q_norm"].weight
-    if size := both and (norm.size if norm else block.count("head_dim")):
+    size = None
+    if both:
+        size = norm.size if norm else block.count("head_dim")
+    if size:
         heads = both.shape[0] // (2 * size)
         block.expect("num_attention_heads", heads)
         q, gate = (both.reshape(heads, 2, size, -1)[:, half].reshape(heads * size, -1) for half in (0, 1))
@@ -49,10 +51,8 @@ def linear(block: Node) -> Iterator[Site]:
         keys = (fused.shape[0] - output.shape[-1]) // 2
         q, k, v = fused.split([keys, keys, output.shape[-1]])
         yield block.projections((), linear_q=q, linear_k=k, linear_v=v)
-    site, gain = (
-        block.projections(["linear_o"], linear_o=output, linear_gate="in_proj_z"),
-        block["norm"].weight,
-    )
+    site = block.projections(["linear_o"], linear_o=output, linear_gate="in_proj_z")
+    gain = block["norm"].weight
     yield site.wire("linear_o", before=Norm(gain, divides=True)) if gain else site
     yield block.other(linear_decay="in_proj_a", linear_beta="in_proj_b", linear_norm="norm")
     yield block.conv(linear_conv="conv1d")

@@ -18,11 +18,11 @@ def resnet(model: Node) -> Iterator[Site]:
     for number, block in enumerate(block for stage in stages for block in stage):
         here = block.at("vision", number)
         first = 1 if "downsample.2" in block else 0  # ResNet-D pools before its shortcut
-        conv, norm = (
-            f"downsample.{first}|shortcut.convolution",
-            f"downsample.{first + 1}|shortcut.normalization",
-        )
-        reads, trunk = trunk, here.space("channels") if conv in block else trunk
+        conv = f"downsample.{first}|shortcut.convolution"
+        norm = f"downsample.{first + 1}|shortcut.normalization"
+        reads = trunk
+        if conv in block:
+            trunk = here.space("channels")
         yield from normed(here, "shortcut", conv, norm, reads, trunk)
         for n in (1, 2, 3):
             writes = here.space("channels", f"conv{n}") if f"conv{n + 1}|layer.{n}" in block else trunk

@@ -14,9 +14,8 @@ PRESETS = {
 @adapter("t5gemma2", presets=PRESETS)
 def t5gemma2(model: Node) -> Iterator[Site]:
     encoder = (model["encoder.text_model"] or model["encoder"]).section("encoder.text_config", "encoder")
-    sign = "encoder.text_model|encoder.layers.0." + (
-        "mlp.gate_proj" if model.partial else "pre_self_attn_layernorm"
-    )
+    telling = "mlp.gate_proj" if model.partial else "pre_self_attn_layernorm"
+    sign = f"encoder.text_model|encoder.layers.0.{telling}"
     if model.setting("model_type") != "t5gemma2" and not (model[sign] and encoder["layers.0.self_attn"]):
         raise Mismatch("the encoder's layers are not Gemma's")
     # The decoder has no cross-attention weights: one K and V serve its own states and the encoder's.

@@ -35,9 +35,8 @@ def unet(model: Node) -> Iterator[Site]:
                     here = module.at(stack, blocks)
                     stream = here.space("residual")
                     ends = here.other(proj_in="proj_in", proj_out="proj_out")
-                    yield ends.wire("proj_in", reads=trunk, writes=stream).wire(
-                        "proj_out", reads=stream, writes=trunk
-                    )
+                    ends = ends.wire("proj_in", reads=trunk, writes=stream)
+                    yield ends.wire("proj_out", reads=stream, writes=trunk)
                     yield on_channels(here, trunk, norm="norm")
                     for block in module["transformer_blocks"]:
                         yield from transformer(block.at(stack, blocks).on(stream), level)
@@ -61,7 +60,8 @@ def stages(model: Node) -> dict[str, list[tuple[int, list[Node]]]]:
 
     def modules(block: Node) -> list[Node]:
         in_turn = zip_longest(block["resnets"], block["attentions"])
-        return [*block] or [*(module for pair in in_turn for module in pair if module), block]
+        in_diffusers = [module for pair in in_turn for module in pair if module]
+        return [*block] or [*in_diffusers, block]  # LDM numbers them; diffusers' block holds its resampler
 
     down, up = model["down_blocks|input_blocks"], model["up_blocks|output_blocks"]
     return {

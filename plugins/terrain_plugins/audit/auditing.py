@@ -26,7 +26,8 @@ class Job:
 
     @property
     def command(self) -> str:
-        words = ["terrain", "compare" if self.models[1:] else "profile", *(m.argument for m in self.models)]
+        verb = "compare" if len(self.models) > 1 else "profile"
+        words = ["terrain", verb, *(model.argument for model in self.models)]
         words += ["--untrained"] if self.models[0].untrained else []
         return shlex.join(words + (["--out", str(self.folder)] if self.folder != PROFILES else []))
 

@@ -139,8 +139,6 @@ def as_markdown(audit: Audit) -> str:
 def show(audit: Audit) -> None:
     """A table where the screen is wide enough, and otherwise a paragraph for each claim."""
     screen = Console(highlight=False)
-    if not screen.is_terminal:
-        screen.width = max(screen.width, TABLE_WIDTH + 20)
     wide = screen.width >= TABLE_WIDTH
     table = Table(
         box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0), show_header=wide

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from terrain import Checkpoint, Config, LowRankTensor, Tensor, TerrainError, Update, Weight
 from terrain_plugins.decoders import _lora_names as names
-from terrain_plugins.decoders._codes import section
+from terrain_plugins.decoders._config import section
 from terrain_plugins.decoders._lora_experts import ORDER, Experts
 from terrain_plugins.decoders._lora_settings import MERGE_FIRST, Settings
 from terrain_plugins.decoders._lora_updates import Dense, Dora, Hadamard, Kronecker, Tokens, viewed

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from terrain import Checkpoint, Config, JsonValue, TerrainError
-from terrain_plugins.decoders._codes import section
+from terrain_plugins.decoders._config import section
 
 MERGE_FIRST = "merge it into its base first"
 # Options under which the update is not scale·B·A, with the name of the method.

@@ -7,14 +7,12 @@ from terrain_plugins.decoders._codes import (
     Packed,
     Scaled,
     block_of,
-    declared_blocks,
     integer_error,
     misfit,
     present,
-    schemes,
-    settings,
     transposed,
 )
+from terrain_plugins.decoders._config import declared_blocks, schemes, settings
 
 _PARTS = {"scale": "scale", "zero_point": "zero points", "g_idx": "groups", "shape": "shape"}
 

@@ -9,9 +9,9 @@ from terrain_plugins.decoders._codes import (
     as_scale,
     block_of,
     misfit,
-    section,
     transposed,
 )
+from terrain_plugins.decoders._config import section
 
 # The scheme and the size of its groups, by the type of the scales.
 _SCHEMES = {"uint8": ("mxfp4", 32), "float8_e8m0fnu": ("mxfp4", 32), "float8_e4m3fn": ("nvfp4", 16)}

@@ -3,16 +3,8 @@
 import re
 
 from terrain import Checkpoint, TerrainError, decoder
-from terrain_plugins.decoders._codes import (
-    CURE,
-    Scaled,
-    as_scale,
-    block_of,
-    declared_blocks,
-    is_real,
-    settings,
-    transposed,
-)
+from terrain_plugins.decoders._codes import CURE, Scaled, as_scale, block_of, is_real, transposed
+from terrain_plugins.decoders._config import declared_blocks, settings
 
 # A scale's name is the weight's with one of these added, or with one in place of `weight`. Each multiplies.
 _ADDED = ("_scale_inv", "_scale", "_weight_scale")
@@ -40,10 +32,8 @@ def _join(checkpoint: Checkpoint, key: str) -> None:
             )
         return
     scale = as_scale(tensors[name])
-    if (
-        tensors[name].dtype in ("uint8", "float8_e8m0fnu")
-        and key.removesuffix("weight") + "comfy_quant" in tensors
-    ):
+    from_comfy = key.removesuffix("weight") + "comfy_quant" in tensors
+    if from_comfy and tensors[name].dtype in ("uint8", "float8_e8m0fnu"):
         raise TerrainError(f"{key} is quantised as MXFP8 in ComfyUI's tiled order, which is not read; {CURE}")
     by_column = stated.get("quant_method") == "fbgemm_fp8" and key.endswith("experts.down_proj")
     if by_column and len(scale.shape) == 3:

@@ -64,9 +64,8 @@ def mlx_axes(checkpoint: Checkpoint) -> None:
         return
     for key, tensor in checkpoint.tensors.items():
         name, last = checkpoint.names.get(key, key), len(tensor.shape) - 1
-        stacked = last == 2 and (
-            _STACKED_EXPERTS.search(name) or ("conv" not in name and min(tensor.shape[1:]) > 31)
-        )
+        too_wide_for_a_kernel = last == 2 and "conv" not in name and min(tensor.shape[1:]) > 31
+        stacked = too_wide_for_a_kernel or (last == 2 and _STACKED_EXPERTS.search(name))
         if last > 1 and name.endswith("weight") and not stacked and key not in checkpoint.axes:
             checkpoint.tensors[key] = rearranged(tensor, (0, last, *range(1, last)))
             checkpoint.axes[key] = "out, in"

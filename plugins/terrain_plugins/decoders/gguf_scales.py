@@ -1,7 +1,8 @@
 """The scale that llama.cpp keeps beside a weight, as NVFP4 has for a tensor or for each expert."""
 
 from terrain import Checkpoint, decoder
-from terrain_plugins.decoders._codes import Scaled, block_of, misfit, section
+from terrain_plugins.decoders._codes import Scaled, block_of, misfit
+from terrain_plugins.decoders._config import section
 
 
 @decoder(r"\.scale$")

@@ -6,16 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from terrain import Checkpoint, Config, Floats, Tensor, TerrainError, decoder
-from terrain_plugins.decoders._codes import (
-    CURE,
-    Codes,
-    integer_error,
-    misfit,
-    present,
-    read_groups,
-    settings,
-    unpack,
-)
+from terrain_plugins.decoders._codes import CURE, Codes, integer_error, misfit, present, read_groups, unpack
+from terrain_plugins.decoders._config import settings
 
 _BAND = 2**20  # words read at a time
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight outputs lies

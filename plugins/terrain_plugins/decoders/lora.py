@@ -8,7 +8,7 @@ from functools import cached_property
 
 from terrain import Checkpoint, Config, TerrainError, Update, decoder
 from terrain_plugins.decoders import _lora_names as names
-from terrain_plugins.decoders._codes import section
+from terrain_plugins.decoders._config import section
 from terrain_plugins.decoders._lora_experts import ORDER, is_flipped
 from terrain_plugins.decoders._lora_factors import Factors
 from terrain_plugins.decoders._lora_settings import MERGE_FIRST, Settings
@@ -186,9 +186,8 @@ class _Adapted:
 
     def _is_flipped(self, group: Factors) -> bool:
         """Whether the weight is stored as [in, out]. PEFT corrects `fan_in_fan_out` layer by layer."""
-        if group.layer and f"{group.name}.weight" not in self.shapes:
-            return bool(group.layer["fan_in_fan_out"])
-        if _CONV1D.search(group.name) and self._has_conv1d is not None:
+        has_shape = not group.layer or f"{group.name}.weight" in self.shapes
+        if has_shape and _CONV1D.search(group.name) and self._has_conv1d is not None:
             return self._has_conv1d
         if group.layer:
             return bool(group.layer["fan_in_fan_out"])
@@ -223,9 +222,8 @@ class _Adapted:
             if fused:
                 yield group, f"{experts.module}.{experts.parameter}", experts.stacked(flipped)
             else:
-                yield from (
-                    (group, f"{name}.weight", one) for name, one in experts.apart(flipped, split=True)
-                )
+                for name, update in experts.apart(flipped, split=True):
+                    yield group, f"{name}.weight", update
 
     @cached_property
     def _expert_type(self) -> str | None:

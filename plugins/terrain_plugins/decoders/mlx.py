@@ -1,17 +1,8 @@
 """MLX: codes in 32-bit words, with a scale, and for integers a bias, for each group of inputs."""
 
 from terrain import Checkpoint, Config, Tensor, TerrainError, decoder
-from terrain_plugins.decoders._codes import (
-    FP4_ERROR,
-    Number,
-    Packed,
-    Scaled,
-    integer_error,
-    misfit,
-    present,
-    section,
-    settings,
-)
+from terrain_plugins.decoders._codes import FP4_ERROR, Number, Packed, Scaled, integer_error, misfit, present
+from terrain_plugins.decoders._config import section, settings
 
 # By the bits in a group: the scheme, the bits of a code, what a code and a scale stand for, and the error.
 _FLOATS: dict[int, tuple[str, int, Number, Number, float]] = {

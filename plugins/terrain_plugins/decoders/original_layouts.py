@@ -3,7 +3,7 @@
 import re
 
 from terrain import Checkpoint, TerrainError, decoder, rearranged
-from terrain_plugins.decoders._codes import section
+from terrain_plugins.decoders._config import section
 
 _LLAMA_NAMES = {
     r"^tok_embeddings\.": "model.embed_tokens.",

@@ -5,16 +5,8 @@ import math
 import re
 
 from terrain import Checkpoint, Config, TerrainError, decoder
-from terrain_plugins.decoders._codes import (
-    CURE,
-    Scaled,
-    block_of,
-    integer_error,
-    is_real,
-    misfit,
-    present,
-    section,
-)
+from terrain_plugins.decoders._codes import CURE, Scaled, block_of, integer_error, is_real, misfit, present
+from terrain_plugins.decoders._config import section
 
 _INTEGERS = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
 

@@ -11,17 +11,26 @@ from terrain import File
 _PIECE = 2**20
 
 
-@dataclass(frozen=True, repr=False)
-class Window(File):
-    """`length` bytes of a file, from `start` on."""
+@dataclass(frozen=True, repr=False, eq=False)
+class _Inner(File):
+    """It goes by the name of the file that holds it."""
 
     outer: File
-    start: int
-    length: int
 
     @property
     def name(self) -> str:
         return self.outer.name
+
+    def __str__(self) -> str:
+        return str(self.outer)
+
+
+@dataclass(frozen=True, repr=False)
+class Window(_Inner):
+    """`length` bytes of a file, from `start` on."""
+
+    start: int
+    length: int
 
     @property
     def size(self) -> int:
@@ -33,9 +42,6 @@ class Window(File):
 
     def read(self, offset: int, count: int) -> NDArray[np.uint8]:
         return self.outer.read(self.start + offset, count)
-
-    def __str__(self) -> str:
-        return str(self.outer)
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,15 +80,10 @@ class ByteSwapped(Window):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Decoded(File):
+class Decoded(_Inner):
     """Bytes that have no plain place in the file `outer`, and so are held in memory."""
 
-    outer: File
     content: bytes
-
-    @property
-    def name(self) -> str:
-        return self.outer.name
 
     @property
     def size(self) -> int:
@@ -90,6 +91,3 @@ class Decoded(File):
 
     def read(self, offset: int, count: int) -> NDArray[np.uint8]:
         return np.frombuffer(self.content, np.uint8, count, offset).copy()
-
-    def __str__(self) -> str:
-        return str(self.outer)

@@ -41,7 +41,8 @@ def read_ranks(files: Sequence[File], settings: File | None) -> Checkpoint:
         if key == "tok_embeddings.weight":  # by columns up to Llama 2, and by rows since
             whole.tensors[key] = _joined(slices, axis=int(first.shape[1] != query.shape[1]))
         elif _BY_ROWS.search(key):
-            whole.tensors[key] = _joined(slices[:: copies if re.search(r"\.w[kv]\.", key) else 1], axis=0)
+            distinct = slices[::copies] if re.search(r"\.w[kv]\.", key) else slices
+            whole.tensors[key] = _joined(distinct, axis=0)
         elif _BY_COLUMNS.search(key):
             whole.tensors[key] = _joined(slices, axis=1)
         elif len(first.shape) > 1:

@@ -70,9 +70,9 @@ class Battery:
             "training_pairs": len(data.text),
         }
         for experiment, variant in uses:
-            report = (
-                evaluate(model, self.second, paper_protocol=True) if experiment == "transfer" else on_test
-            )
+            report = on_test
+            if experiment == "transfer":
+                report = evaluate(model, self.second, paper_protocol=True)
             for protocol, measured in protocols(report).items():
                 for row in _measurements(measured):
                     yield facts | {"experiment": experiment, "variant": variant, "protocol": protocol} | row

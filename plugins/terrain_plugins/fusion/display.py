@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import islice
 from pathlib import Path
 
 import click
@@ -34,7 +33,7 @@ def show_skipped(skipped: Mapping[str, str], folder: Path) -> None:
         return
     lines = [terrain.plain(f"  {name}: {reason}") for name, reason in skipped.items()]
     note(f"Skipped {len(lines):,} {'image' if len(lines) == 1 else 'images'}:")
-    for line in islice(lines, NAMES_SHOWN):
+    for line in lines[:NAMES_SHOWN]:
         note(line)
     if len(lines) > NAMES_SHOWN:
         path = folder / f"skipped-{digest(lines)[:8]}.txt"
@@ -67,10 +66,10 @@ def _retrieval(report: Report) -> Table:
             table.add_row(
                 PROTOCOL_NAMES[protocol],
                 direction.replace("_to_", "→"),
-                *(f"{figures[recall]:.3f}" for recall in figures["chance"]),
+                *(terrain.format_number(figures[recall]) for recall in figures["chance"]),
                 f"{figures['median_rank']:g}",
                 f"{figures['pool']:,}",
-                f"{figures['chance']['r1']:.2g}",
+                terrain.format_number(figures["chance"]["r1"]),
                 style="bold" if protocol == "headline" else None,
             )
     return table
@@ -83,6 +82,10 @@ def _geometry(report: Report) -> Table:
             cells = ["undefined"]
             if found:
                 dimension = f"{found['equivalent_dimension']:.0f} of {found['dimension']}"
-                cells = [f"{found['cv']:.3f}", f"{found['chance']:.3f}", dimension]
+                cells = [
+                    terrain.format_number(found["cv"]),
+                    terrain.format_number(found["chance"]),
+                    dimension,
+                ]
             table.add_row(PROTOCOL_NAMES[protocol], side, *cells)
     return table

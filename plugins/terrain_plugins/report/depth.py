@@ -34,7 +34,7 @@ def depth_figure(result: Result, depths: Depths) -> Figure:
 def reasons(rows: Sequence[Row]) -> str:
     """Why these rows have no value."""
     first = rows[0]
-    more = f" (and {len(rows) - 1} more)" if rows[1:] else ""
+    more = f" (and {len(rows) - 1} more)" if len(rows) > 1 else ""
     return f"{_label(first)}: {first.note}{more}"
 
 
@@ -51,11 +51,8 @@ def _view(result: Result, depths: Depths, key: Key) -> View:
         series = []
         for role, own in terrain.grouped(found, lambda row: row.role).items():
             layers = terrain.grouped(own, depths.x)
-            series.append(
-                _dots(layers, statistic)
-                if by_head
-                else _curve(key[0] if per_block else role, layers, statistic)
-            )
+            label = key[0] if per_block else role
+            series.append(_dots(layers, statistic) if by_head else _curve(label, layers, statistic))
         holes = terrain.grouped((row for row in found if row.value is None), depths.x)
         marks = [Mark(x, None, reasons(own)) for x, own in holes.items()]
         panels.append(
@@ -92,12 +89,11 @@ def _series(role: str, xs: list[int], points: list[list[Row]], statistic: Statis
     defined = [[row for row in rows if row.value is not None] for rows in points]
     means = [terrain.beside_chance(rows) for rows in defined]
     values, chance = ([mean[column] for mean in means] for column in ("value", "chance"))
-    text = [_label(rows[0]) + (f" (mean of {len(rows)})" if rows[1:] else "") for rows in points]
+    text = [_label(rows[0]) + (f" (mean of {len(rows)})" if len(rows) > 1 else "") for rows in points]
     if all(level is None for level in chance):
         return Series(role, xs, values, text, joined=joined)
-    low, high = zip(
-        *(_band(c, rows, statistic) for c, rows in zip(chance, defined, strict=True)), strict=True
-    )
+    bands = [_band(level, rows, statistic) for level, rows in zip(chance, defined, strict=True)]
+    low, high = zip(*bands, strict=True)
     return Series(role, xs, values, text, chance, low, high, joined)
 
 

@@ -31,7 +31,8 @@ def colour_range(
     known = [cell for cell in cells if cell is not None]
     most = max(map(abs, known), default=0)
     if statistic is None:
-        return -most if min(known, default=0) < 0 else 0, most or 1
+        lowest = -most if min(known, default=0) < 0 else 0
+        return lowest, most or 1
     spreads = [gap((row.chance or 0) + (row.chance_sd or 0), row.chance, statistic) or 0 for row in rows]
     most = max(most, NOISE_SPREADS * median(spreads or [0]), NOISE_EFFECTS * statistic.least_effect) or 1
     return -most, most

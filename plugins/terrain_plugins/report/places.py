@@ -53,8 +53,10 @@ class Depths:
         )
 
         def order(place: tuple[str | None, str | None, str]) -> tuple[int, int]:
-            stack = place[:2] if place[:2] in self._order and place[1] else (place[0], "down")
-            return self._order.index(stack) if stack in self._order else -1, KINDS.index(place[2])
+            component, stack, kind = place
+            start = component, stack or "down"  # a UNet's path stands where its first stack does
+            position = self._order.index(start) if start in self._order else -1
+            return position, KINDS.index(kind)
 
         return {Track(*place): groups[place] for place in sorted(groups, key=order)}
 

@@ -96,9 +96,8 @@ def section(label: str, result: Result) -> Section:
         if page := terrain.page_of(kind):
             for part in cast(Iterable[Part], page(result)):
                 if isinstance(part, Figure) and kind not in CHECKED_KINDS:
-                    drawn_views(
-                        part, label
-                    )  # a plugin's faulty panel fails here, and not with the whole page
+                    # A plugin's faulty panel then fails here, and not with the whole page.
+                    drawn_views(part, label)
                 made.add(part)
         else:
             made.trouble = f"No plugin draws results of `{kind}`. The CSV report has their rows."
@@ -139,7 +138,7 @@ def _open_with_the_answer(made: Section, result: Result) -> None:
 def _count_of_findings(summary: Summary) -> str:
     if findings := summary["findings"]:
         kinds = ", ".join(f"{kind} ({n})" for kind, n in Counter(f["kind"] for f in findings).most_common())
-        return f"{len(findings)} finding{'s' if findings[1:] else ''}: {kinds}"
+        return f"{len(findings)} finding{'s' if len(findings) > 1 else ''}: {kinds}"
     if not summary.get("checked"):
         return "Not checked"
     if summary["failures"]:

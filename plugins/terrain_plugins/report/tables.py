@@ -23,13 +23,8 @@ def headlines_table(result: Result) -> Table:
         kinds = {row.kind for row in main}
         others = [row for row in terrain.measured(result, *key) if row.kind not in kinds]
         if others and result.is_comparison:
-            rows.append(
-                [
-                    f"{name(key)}, elsewhere",
-                    "The same for embeddings and other weights",
-                    *_cells(others, statistic),
-                ]
-            )
+            meaning = "The same for embeddings and other weights"
+            rows.append([f"{name(key)}, elsewhere", meaning, *_cells(others, statistic)])
     return Table("Beside chance", ["statistic", "meaning", *_COLUMNS], rows, words=2, note=MEANS)
 
 

@@ -51,12 +51,8 @@ def _shared_statistics(zoo: Zoo) -> dict[Key, Statistic]:
 
 def _compared(result: Result, key: Key, kind: str | None = None) -> list[Row]:
     """The rows with a chance level: those of one kind, or else the main ones."""
-    rows = (
-        [row for row in terrain.measured(result, *key) if row.kind == kind]
-        if kind
-        else main_rows(result, key)
-    )
-    return [row for row in rows if row.chance is not None]
+    rows = terrain.measured(result, *key) if kind else main_rows(result, key)
+    return [row for row in rows if row.chance is not None and kind in (None, row.kind)]
 
 
 def _gaps_table(zoo: Zoo, statistics: Mapping[Key, Statistic], noun: str) -> Table:
@@ -107,8 +103,9 @@ def _curves(zoo: Zoo, depths: Mapping[str, Depths], key: Key, statistic: Statist
     series: dict[str, list[Series]] = {kind: [] for kind in MAIN_KINDS}
     marks: dict[str, list[Mark]] = {kind: [] for kind in MAIN_KINDS}
     for label, result in zoo.items():
-        compared = _compared(result, key)
-        rows = compared and compared + undefined_rows(result, key)
+        if not (compared := _compared(result, key)):
+            continue
+        rows = compared + undefined_rows(result, key)
         for track, found in depths[label].tracks(rows).items():
             layers = terrain.grouped(found, depths[label].x)
             if track.kind not in MAIN_KINDS or len(layers) < 2:

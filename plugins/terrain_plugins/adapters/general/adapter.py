@@ -32,9 +32,8 @@ def general(model: Node) -> Iterator[Site]:
 def _layers(tower: Node, stack: Stack) -> Iterator[tuple[Node, int | None]]:
     """Each layer with its stage. Layers are counted through all stages, and each stage has its own stream."""
     if ".N" not in stack.path:
-        yield from (
-            (layer, None) for layer in tower.layers(stack.name, stack.path, heads="", width="", depth="")
-        )
+        for layer in tower.layers(stack.name, stack.path, heads="", width="", depth=""):
+            yield layer, None
         return
     numbers = count()
     for layers in stack.lists:
@@ -48,18 +47,18 @@ def _layer(layer: Node, stage: int | None, kind: str, style: norms.Style, stack:
     sites: list[Site] = []
     seen = set()
     for block, parent in sorted(blocks_of(layer), key=lambda pair: len(pair[0].path)):
-        heads = block.heads or head_count(block, stage, blocks.is_cross(block))
-        trusted = names.NOT_SOFTMAX not in block and not re.search(
-            verified.NO_BLOCK.get(kind, "^$"), block.path
-        )
-        if blocks.is_cross(block) in seen:  # a further attention in one layer is a stack of its own
+        cross = blocks.is_cross(block)
+        heads = block.heads or head_count(block, stage, cross)
+        excluded = kind in verified.NO_BLOCK and re.search(verified.NO_BLOCK[kind], block.path)
+        trusted = names.NOT_SOFTMAX not in block and not excluded
+        if cross in seen:  # a further attention in one layer is a stack of its own
             block = block.at(f"{stack.name}.{block.path.removeprefix(layer.path).strip('.')}", layer.layer)
             yield from blocks.attention(block, parent, heads, kind in verified.BY_HEAD, trusted)
             continue
-        seen.add(blocks.is_cross(block))
+        seen.add(cross)
         sites += blocks.attention(block, parent, heads, kind in verified.BY_HEAD, trusted)
         yield block.skip("a constant, not a weight", *names.CONSTANTS)
-        if "add_q_proj" in block and not blocks.is_cross(block):
+        if "add_q_proj" in block and not cross:
             yield from _text_stream(layer, block, heads, trusted)
     if kind not in verified.NO_MLP:
         sites += blocks.mlp(layer[names.MLP], layer)

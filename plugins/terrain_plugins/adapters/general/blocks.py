@@ -35,18 +35,19 @@ def whole(block: Node, q: Weight, k: Weight, v: Weight, o: Weight, heads: int | 
     with suppress(Mismatch):
         if not describes(block, o.shape[0]):
             heads = None
-        if not heads or (q.shape[0] % heads, k.shape[0] * heads % q.shape[0], o.shape[1] % heads) == (
-            0,
-            0,
-            0,
-        ):
+        if not heads or _divides(heads, q, k, o):
             return [block.attention(q, k, v, o, heads=heads, cross=is_cross(block))]
     return apart(block, q=q, k=k, v=v, o=o)
 
 
+def _divides(heads: int, q: Weight, k: Weight, o: Weight) -> bool:
+    """Whether Q and O are that many heads, and K a whole number of heads of the same size."""
+    return q.shape[0] % heads == 0 and k.shape[0] * heads % q.shape[0] == 0 and o.shape[1] % heads == 0
+
+
 def apart(block: Node, **roles: Weight) -> list[Site]:
     """A site for each weight, so that they form no block."""
-    prefix = "cross_" * is_cross(block)
+    prefix = "cross_" if is_cross(block) else ""
     return [block.projections(**{prefix + role: weight}) for role, weight in roles.items()]
 
 
@@ -82,7 +83,8 @@ def mlp(module: Node, layer: Node) -> Iterator[Site]:
             if not (up and down):
                 continue
             if not gate and up.shape[0] == 2 * down.shape[1]:
-                gate, up = up.split(2)[:: -1 if names.GATE_LAST in node else 1]
+                first, second = up.split(2)
+                gate, up = (second, first) if names.GATE_LAST in node else (first, second)
             if up.shape[::-1] == down.shape:
                 yield node.mlp(up=up, gate=gate, down=down)
                 return

@@ -72,8 +72,9 @@ def _roles(layer: Node) -> dict[str, str]:
         roles |= {"norm2": "pre_feedforward_layernorm|pre_mlp_layernorm"}
     if len(blocks := blocks_of(layer)) > 1 and ("norm3" in layer or "attn2" in layer):
         roles |= {"cross_attention_norm": "norm2", "norm2": "norm3"}
-    for block, _ in [pair for pair in blocks if pair[0] is not layer and "cross" not in pair[0].path][:1]:
-        within = block.path.removeprefix(f"{layer.path}.")
+    self_attentions = [block for block, _ in blocks if block is not layer and "cross" not in block.path]
+    if self_attentions:
+        within = self_attentions[0].path.removeprefix(f"{layer.path}.")
         for role, options in (("q_norm", names.Q_NORM), ("k_norm", names.K_NORM)):
             roles[role] = "|".join(f"{within}.{option}" for option in options.split("|"))
     return {role: name for role, name in roles.items() if len(layer[name].shape) == 1}
@@ -93,8 +94,8 @@ def ends(tower: Node, stack: Stack, style: Style) -> Iterator[Site]:
     first, last = _around(stack, names.FIRST_NORM), _around(stack, names.LAST_NORM)
     if style.order == "post" and not first and last is not None and last.path.endswith(".layer_norm"):
         first, last = last, None  # wav2vec 2.0 has this one norm, at whichever end its layers leave bare
-    behind_a_layer = "lm_head.dense" in tower or "projection_head" in tower  # the head, that is
-    kind = None if stack.name == "decoder" and behind_a_layer else style.kind
+    head_is_indirect = "lm_head.dense" in tower or "projection_head" in tower  # a layer stands before it
+    kind = None if stack.name == "decoder" and head_is_indirect else style.kind
     patch = _around(stack, names.PATCH)
     found |= {"patch": patch if patch and len(patch.shape) > 2 else absent}
     yield from top.ends(

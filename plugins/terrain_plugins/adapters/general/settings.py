@@ -13,20 +13,8 @@ _SYNONYMS = {
     "pixel": "backbone",
     "crossattention": "cross",
 }
-_FILLERS = {
-    "config",
-    "model",
-    "num",
-    "n",
-    "attention",
-    "attn",
-    "head",
-    "heads",
-    "nhead",
-    "nheads",
-    "self",
-    "",
-}
+_FILLERS = {"", "config", "model", "num", "n", "self", "attention", "attn", "head", "heads"}
+_FILLERS |= {"nhead", "nheads"}
 _HEADS = re.compile(r"(?!.*(kv|key_value))((\w+_)?n?heads(_\w+)?|(\w+_)?n_?head)")
 
 
@@ -69,9 +57,8 @@ def head_count(block: Node, stage: int | None, cross: bool) -> int | None:
         name, by_layer, _ = str(key).partition("_per_layer")
         name = name.removesuffix("_per_stage")
         if value and _HEADS.fullmatch(name) and words(name) <= place:
-            count = (
-                _at(value, block.layer if by_layer else stage) if isinstance(value, list | tuple) else value
-            )
+            index = block.layer if by_layer else stage
+            count = _at(value, index) if isinstance(value, list | tuple) else value
             counts.setdefault(len(words(key)), set()).add(count if type(count) is int and count > 0 else None)
     best = counts[max(counts)] if counts else set()
     return best.pop() if len(best) == 1 else None

@@ -106,5 +106,5 @@ def _own_name(path: str, paths: list[str]) -> str:
     """The path, without what a task's head puts before all stacks."""
     first = path.partition(".")[0]
     shared = all(other.startswith(f"{first}.") for other in paths)
-    parts = path.split(".")[shared:]
+    parts = path.split(".")[1 if shared else 0 :]
     return ".".join(part for part in parts if part not in ("model", "N")) or path

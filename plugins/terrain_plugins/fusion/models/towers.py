@@ -15,6 +15,7 @@ from .base import Embedding, Model, Shape
 from .matching import Bank, hubness, packed, similarity
 
 MOST_WORDS = 48
+DROPOUT = 0.3
 
 
 class Head(nn.Module):
@@ -23,11 +24,11 @@ class Head(nn.Module):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, inputs: int, hidden: int, width: int, dropout: float) -> None:
+    def __init__(self, inputs: int, hidden: int, width: int) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(inputs))
         self.register_buffer("spread", torch.ones(inputs))
-        self.dropout = dropout
+
         self.direct, self.up = nn.Linear(inputs, width), nn.Linear(inputs, hidden)
         self.down = nn.Linear(hidden, width)
 
@@ -45,7 +46,7 @@ class Head(nn.Module):
         """Dropout. On a CPU, drawing a mask for every row costs more than the products, so rows share a few."""
         if not self.training:
             return x
-        masks = F.dropout(x.new_ones(257, x.shape[-1]), self.dropout)
+        masks = F.dropout(x.new_ones(257, x.shape[-1]), DROPOUT)
         return x * masks[torch.randint(len(masks), x.shape[:-1], device=x.device)]
 
 
@@ -63,15 +64,14 @@ class Towers(Model):
         part_width: int = 256,
         grid: int = 8,
         banks: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
-        dropout: float = 0.3,
     ) -> None:
         super().__init__(text, vision, width=width, part_width=part_width, grid=grid, banks=banks)
         self.banks = nn.ModuleDict({side: Bank(shapes) for side, shapes in (banks or {}).items()})
         self.grid = grid
-        self.text_head = Head(len(text.taps[::2]) * text.width, 2 * width, width, dropout)
-        self.image_head = Head(2 * len(vision.taps[-3:]) * vision.width, 2 * width, width, dropout)
-        self.word_head = Head(2 * text.width, 2 * part_width, part_width + 1, dropout)
-        self.region_head = Head(vision.width, 2 * part_width, part_width, dropout)
+        self.text_head = Head(len(text.taps[::2]) * text.width, 2 * width, width)
+        self.image_head = Head(2 * len(vision.taps[-3:]) * vision.width, 2 * width, width)
+        self.word_head = Head(2 * text.width, 2 * part_width, part_width + 1)
+        self.region_head = Head(vision.width, 2 * part_width, part_width)
 
     def standardise_on(self, text: Batch, images: Batch) -> None:
         self.text_head.standardise_on(self._caption(text))

@@ -136,8 +136,6 @@ def spectra(panel: Spectra) -> Plot:
     ends = np.log10([max(min(values), DEEPEST_NOISE) / 1.2, max(values) * 1.2]).tolist()
     # With a format, plotly writes out the ticks between powers of ten, at any zoom.
     ticks = {"type": "log", "tickformat": "~r", "nticks": 5}
-    xaxis, yaxis = (
-        axis("singular value, by rank", tickangle=0, **ticks),
-        axis("σ / median σ", range=ends, **ticks),
-    )
+    xaxis = axis("singular value, by rank", tickangle=0, **ticks)
+    yaxis = axis("σ / median σ", range=ends, **ticks)
     return Plot(traces, frame(xaxis, yaxis), 300)
