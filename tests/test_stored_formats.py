@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import terrain
 from terrain_plugins.fusion.batch import Batch
-from terrain_plugins.fusion.checkpoint import Checkpoint
+from terrain_plugins.fusion.saving import SavedModel
 
 STORED = Path(__file__).with_name("stored")
 
@@ -53,7 +53,7 @@ def scores_of(stored):
         name: (0.4 * waves(name, shape)).astype(dtype) for name, (dtype, shape) in stored["tensors"].items()
     }
     save_file(weights, folder / "model.safetensors")
-    model = Checkpoint.load(folder).model
+    model = SavedModel.load(folder).model
     fields = {"pooled": (5, 2, 8), "tokens.2": (5, 8), "tokens.4": (5, 8)}
     items = [{f: torch.tensor(waves(f"{n}{f}", s)).float() for f, s in fields.items()} for n in range(4)]
     with torch.no_grad():

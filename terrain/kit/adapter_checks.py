@@ -10,7 +10,7 @@ from functools import cached_property
 from terrain.checkpoint.tensors import Checkpoint
 from terrain.formatting import first_few
 from terrain.kit.adapter_attempts import attempt_adapter, located
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed
+from terrain.kit.outcomes import Answer, failed, not_checked, passed
 from terrain.kit.sample_models import Replica, SampleModel, replica
 from terrain.model.adapter import Adapter
 from terrain.model.sites import Mismatch, Site
@@ -48,7 +48,7 @@ class Trial:
         )
 
 
-def keys(trial: Trial) -> Verdict:
+def keys(trial: Trial) -> Answer:
     """The names that the adapter asks for exist."""
     attempt = trial.attempt
     if attempt.error and not isinstance(attempt.error, Mismatch):
@@ -85,7 +85,7 @@ def keys(trial: Trial) -> Verdict:
     return passed(f"{len(attempt.found)} tensors found")
 
 
-def shapes(trial: Trial) -> Verdict:
+def shapes(trial: Trial) -> Answer:
     """Views fit their tensors, a block's weights fit each other, and the config agrees."""
     advice = "Weights are [out, in]; one that is stored as [in, out] needs `.weight.T` before it is split"
     if error := trial.attempt.error:
@@ -104,7 +104,7 @@ def shapes(trial: Trial) -> Verdict:
     return passed("the views fit their tensors and the config")
 
 
-def heads(trial: Trial) -> Verdict:
+def heads(trial: Trial) -> Answer:
     """Every attention block has a head count that divides it."""
     advice = "Name the config's key in `layers(…, heads=KEY)`, or correct `attention(…, heads=N)`"
     if conflicts := [conflict for conflict in trial.attempt.conflicts if "heads" in conflict]:
@@ -127,7 +127,7 @@ def _heads(site: Site) -> str:
     return f"{site.heads} of {site.head_size}{shared}"
 
 
-def addresses(trial: Trial) -> Verdict:
+def addresses(trial: Trial) -> Answer:
     """No two weights share an address, and no weight has two."""
     items = [item for site in trial.sites for item in site.items()]
     for address, count in Counter(address for address, _ in items).items():
@@ -147,19 +147,19 @@ def addresses(trial: Trial) -> Verdict:
     return passed(f"{len(items)} weights, each at its own address")
 
 
-def unclaimed(trial: Trial) -> Verdict:
+def unclaimed(trial: Trial) -> Answer:
     """Lists the matrices that will be measured without a role. That is allowed."""
     if not trial.unclaimed:
         return passed("every matrix has a role")
     return passed(f"measured without a role: {first_few(trial.unclaimed, 12)}")
 
 
-STRUCTURE: list[Callable[[Trial], Verdict]] = [keys, shapes, heads, addresses, unclaimed]
+STRUCTURE: list[Callable[[Trial], Answer]] = [keys, shapes, heads, addresses, unclaimed]
 BEHAVIOUR = ["attention", "orientation", "wiring"]
 NAMES = [*(check.__name__ for check in STRUCTURE), *BEHAVIOUR]
 
 
-def check_adapter(plugin: Plugin[Adapter], model: SampleModel) -> Iterator[tuple[str, Verdict]]:
+def check_adapter(plugin: Plugin[Adapter], model: SampleModel) -> Iterator[tuple[str, Answer]]:
     """Structure is checked on the real headers if there are any, and behaviour on a shrunken replica."""
     with replica(model) as small:
         if model.checkpoint:
@@ -167,14 +167,14 @@ def check_adapter(plugin: Plugin[Adapter], model: SampleModel) -> Iterator[tuple
         elif isinstance(small, Replica):
             checkpoint = small.checkpoint
         else:
-            verdict = not_checked(f"{small}. Give a checkpoint or config with --model")
-            yield from ((name, verdict) for name in NAMES)
+            answer = not_checked(f"{small}. Give a checkpoint or config with --model")
+            yield from ((name, answer) for name in NAMES)
             return
         trial, blocked = Trial(plugin, checkpoint), None
         for check in STRUCTURE:
-            verdict = blocked or check(trial)
-            yield check.__name__, verdict
-            if verdict.status == "failed" and check in (keys, shapes):
+            answer = blocked or check(trial)
+            yield check.__name__, answer
+            if answer.status == "failed" and check in (keys, shapes):
                 blocked = not_checked(f"mend `{check.__name__}` first")
         if blocked or isinstance(small, str):
             yield from ((name, blocked or not_checked(str(small))) for name in BEHAVIOUR)
@@ -182,18 +182,18 @@ def check_adapter(plugin: Plugin[Adapter], model: SampleModel) -> Iterator[tuple
             yield from _behaviour(plugin, small, trial)
 
 
-def _behaviour(plugin: Plugin[Adapter], small: Replica, trial: Trial) -> Iterator[tuple[str, Verdict]]:
+def _behaviour(plugin: Plugin[Adapter], small: Replica, trial: Trial) -> Iterator[tuple[str, Answer]]:
     from terrain.kit import agreement
     from terrain.kit.wiring import wiring
 
     if trial.checkpoint is not small.checkpoint:
         trial = Trial(plugin, small.checkpoint)
         for check in (keys, shapes):
-            verdict = check(trial)
-            if verdict.status == "failed":
+            answer = check(trial)
+            if answer.status == "failed":
                 # Other names may be another library's layout; other sizes are no excuse.
                 status = failed if trial.attempt.found and keys(trial).status == "passed" else not_checked
-                message = f"on the shrunken model that the library saves, {verdict.message}"
+                message = f"on the shrunken model that the library saves, {answer.message}"
                 yield from ((name, status(message)) for name in BEHAVIOUR)
                 return
     yield "attention", agreement.attention(trial.sites, small.trace)

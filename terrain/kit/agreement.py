@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from terrain.formatting import first_few
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed
+from terrain.kit.outcomes import Answer, failed, not_checked, passed
 from terrain.kit.tracing import Attended, Projection, Trace
 from terrain.model.sites import Site
 
@@ -15,7 +15,7 @@ _TOLERANCE = 2e-3  # between unit vectors; a wrong weight is off by about 1
 _TRANSPOSE = "is transposed. terrain wants [out, in]: add `.weight.T`, or remove the `.T` that it has"
 
 
-def attention(sites: Sequence[Site], trace: Trace) -> Verdict:
+def attention(sites: Sequence[Site], trace: Trace) -> Answer:
     """Head by head, each block must give the module's own queries, keys and values, and then its output."""
     blocks = [site for site in sites if site.is_block]
     if not blocks:
@@ -24,16 +24,16 @@ def attention(sites: Sequence[Site], trace: Trace) -> Verdict:
                 "the model computes attention and the adapter yields none; add `layer.attention(…)`"
             )
         return not_checked("the model has no attention")
-    verdicts = [(site, block(site, trace)) for site in blocks]
+    answers = [(site, block(site, trace)) for site in blocks]
     for status in ("failed", "not checked"):
-        if found := [(site, verdict) for site, verdict in verdicts if verdict.status == status]:
-            site, verdict = found[0]
+        if found := [(site, answer) for site, answer in answers if answer.status == status]:
+            site, answer = found[0]
             where = f"{site.address('')} ({len(found)} of {len(blocks)} blocks)".replace("  ", " ")
-            return Verdict(verdict.status, f"{where}: {verdict.message}")
+            return Answer(answer.status, f"{where}: {answer.message}")
     return passed(f"q, k, v and o give what the module computes, in all {len(blocks)} blocks of a small copy")
 
 
-def orientation(sites: Sequence[Site], trace: Trace) -> Verdict:
+def orientation(sites: Sequence[Site], trace: Trace) -> Answer:
     """Outside attention blocks too, a row of the adapter's matrix must be a neuron of the module."""
     count, wrong = 0, []
     for site in sites:
@@ -78,8 +78,8 @@ def _activates_up(site: Site, trace: Trace) -> bool:
     return bool(np.mean(passes == (by_up > np.median(by_up))) > 0.9)
 
 
-def block(site: Site, trace: Trace) -> Verdict:
-    """The verdict on one attention block."""
+def block(site: Site, trace: Trace) -> Answer:
+    """The answer on one attention block."""
     views = {role: site.weights[role].read() for role in "qkvo"}
     # The module never holds a product, so one is found by its first factor.
     factors = {role: weight.stored.read() for role, weight in site.weights.items() if weight.is_product}
@@ -95,7 +95,7 @@ def block(site: Site, trace: Trace) -> Verdict:
     return first if first.status == "passed" else _at_step(site, views, trace, attempts[-1])
 
 
-def _at_step(site: Site, views: dict[str, np.ndarray], trace: Trace, step: int) -> Verdict:
+def _at_step(site: Site, views: dict[str, np.ndarray], trace: Trace, step: int) -> Answer:
     real = trace.attentions[step]
     size = real.q.shape[-1]
     if site.head_size != size:
@@ -128,7 +128,7 @@ def _at_step(site: Site, views: dict[str, np.ndarray], trace: Trace, step: int) 
     return failed(f"o ({site.weights['o'].key}) does not give the module's output; it applies {names}")
 
 
-def _diagnose(site: Site, module: "_Module", views: dict[str, np.ndarray], role: str) -> Verdict:
+def _diagnose(site: Site, module: "_Module", views: dict[str, np.ndarray], role: str) -> Answer:
     subject = f"{role} ({site.weights[role].key})"
     if module.source(views[role].T, role) is not None:
         return failed(f"{subject} {_TRANSPOSE}")

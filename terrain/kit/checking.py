@@ -84,17 +84,17 @@ def outcomes(plugins: Sequence[Found], models: Sequence[object]) -> Iterator[Out
             kind, run = ("format", check_format) if is_format else ("decoder", check_decoder)
             for given in models or [None]:
                 label = os.path.basename(given) if isinstance(given, str | os.PathLike) else None
-                for name, verdict in run(plugin, given):
-                    yield Outcome(kind, plugin.name, label, name, *verdict)
+                for name, answer in run(plugin, given):
+                    yield Outcome(kind, plugin.name, label, name, *answer)
         elif isinstance(plugin.value, Metric):
             from terrain.kit.metric_checks import check_metric
 
-            for name, verdict in check_metric(plugin.value):
-                yield Outcome("metric", plugin.name, None, name, *verdict)
+            for name, answer in check_metric(plugin.value):
+                yield Outcome("metric", plugin.name, None, name, *answer)
         elif chosen := samples or [by_default(name) for name in plugin.value.model_types]:
             for model in chosen:
-                for name, verdict in check_adapter(plugin, model):
-                    yield Outcome("adapter", plugin.name, model.name, name, *verdict)
+                for name, answer in check_adapter(plugin, model):
+                    yield Outcome("adapter", plugin.name, model.name, name, *answer)
         else:
             why = "it declares no model type. Give a checkpoint with --model"
             yield from (Outcome("adapter", plugin.name, None, name, "not checked", why) for name in NAMES)

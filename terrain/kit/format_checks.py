@@ -14,7 +14,7 @@ from terrain.checkpoint.plugins import STAGES, Decoder
 from terrain.checkpoint.tensors import Checkpoint, Tensor
 from terrain.errors import TerrainError, first_line
 from terrain.formatting import first_few
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed
+from terrain.kit.outcomes import Answer, failed, not_checked, passed
 from terrain.model.adapter import presets
 from terrain.registry import Plugin, plugins
 from terrain.sources.formats import Format
@@ -24,7 +24,7 @@ from terrain.sources.source import Source
 
 FORMAT_CHECKS = ("opens", "rows", "travels", "damage")
 DECODER_CHECKS = ("applies", "accounts", "rows", "travels")
-Checks = Iterator[tuple[str, Verdict]]
+Checks = Iterator[tuple[str, Answer]]
 _TENSORS = 12  # whose values are read
 _MUTATIONS = 60
 _HEADER = 2048  # the bytes at each end of a file that are mutated
@@ -107,10 +107,10 @@ def check_decoder(plugin: Plugin[Decoder], model: object) -> Checks:
     yield "travels", _travels(plugin, made, again.tensors, source.folder)
 
 
-def _stopped(checks: Sequence[str], verdict: Verdict) -> Checks:
-    """The first check's verdict, which leaves nothing for the others."""
-    yield checks[0], verdict
-    rest = verdict if verdict.status == "not checked" else not_checked(f"it fails `{checks[0]}`")
+def _stopped(checks: Sequence[str], answer: Answer) -> Checks:
+    """The first check's answer, which leaves nothing for the others."""
+    yield checks[0], answer
+    rest = answer if answer.status == "not checked" else not_checked(f"it fails `{checks[0]}`")
     yield from ((name, rest) for name in checks[1:])
 
 
@@ -137,7 +137,7 @@ def _sample(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
     return list(kinds.values())[:_TENSORS]
 
 
-def _each(tensors: Mapping[str, Tensor], fault: Callable[[str, Tensor], str | None], success: str) -> Verdict:
+def _each(tensors: Mapping[str, Tensor], fault: Callable[[str, Tensor], str | None], success: str) -> Answer:
     if not (sample := _sample(tensors)):
         return not_checked("there is no tensor of real numbers")
     for key, tensor in sample:
@@ -150,7 +150,7 @@ def _each(tensors: Mapping[str, Tensor], fault: Callable[[str, Tensor], str | No
     return passed(success)
 
 
-def _rows(tensors: Mapping[str, Tensor]) -> Verdict:
+def _rows(tensors: Mapping[str, Tensor]) -> Answer:
     def fault(key: str, tensor: Tensor) -> str | None:
         whole = tensor.read()
         if whole.shape != tensor.shape or whole.dtype not in (np.float32, np.float64):
@@ -171,7 +171,7 @@ def _travels(
     tensors: Mapping[str, Tensor],
     again: Mapping[str, Tensor],
     folder: Path,
-) -> Verdict:
+) -> Answer:
     def fault(key: str, tensor: Tensor) -> str | None:
         text = repr(tensor)
         if text != repr(again[key]) or re.search(" at 0x", text) or str(folder.absolute()) in text:
@@ -185,7 +185,7 @@ def _travels(
     return _each(tensors, fault, "its tensors can be sent to a worker, and have a steady repr")
 
 
-def _damage(found: Format, files: Sequence[File]) -> Verdict:
+def _damage(found: Format, files: Sequence[File]) -> Answer:
     """The largest file is cut short, and the first has its header changed."""
     largest = max(files, key=lambda file: file.size)
     try:

@@ -14,7 +14,7 @@ from terrain.kit import activation_cases, metric_cases
 from terrain.kit.activation_cases import ActivationCase
 from terrain.kit.adapter_attempts import located
 from terrain.kit.metric_cases import Case
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed
+from terrain.kit.outcomes import Answer, failed, not_checked, passed
 from terrain.measure import SPREADS, SYMMETRIES, Metric, Statistic
 
 DRAWS = 48
@@ -37,7 +37,7 @@ def _rows(metric: Metric, case: Case | ActivationCase, advice: str = "", device:
         raise _Raised(f"on {case.name}, {located(error, function)}. {advice}".strip()) from error
 
 
-def statistics(metric: Metric) -> Verdict:
+def statistics(metric: Metric) -> Answer:
     """It runs on ordinary weights, and yields the statistics that it declares."""
     rows = [row for case in _cases(metric).ordinary(metric.on) for row in _rows(metric, case)]
     if missing := metric.statistics.keys() - {row["statistic"] for row in rows}:
@@ -49,7 +49,7 @@ def statistics(metric: Metric) -> Verdict:
     return passed(first_few(metric.statistics))
 
 
-def deterministic(metric: Metric) -> Verdict:
+def deterministic(metric: Metric) -> Answer:
     """The same input and seed give the same rows."""
     advice = "`tap.random()`" if metric.scope.command == "probe" else "`w.random()`, and keep no state"
     for case in _cases(metric).ordinary(metric.on):
@@ -58,7 +58,7 @@ def deterministic(metric: Metric) -> Verdict:
     return passed("two runs give the same rows")
 
 
-def backends(metric: Metric) -> Verdict:
+def backends(metric: Metric) -> Answer:
     """NumPy, which a CPU uses, and torch, which a GPU uses, give the same rows."""
     advice = "Compute in float64 with `w.xp`, and bring arrays to NumPy with `w.backend.get`"
     for case in metric_cases.ordinary(metric.on):
@@ -68,7 +68,7 @@ def backends(metric: Metric) -> Verdict:
     return passed("NumPy and torch agree to five digits")
 
 
-def batching(metric: Metric) -> Verdict:
+def batching(metric: Metric) -> Answer:
     """The rows do not depend on how the tokens are cut into batches."""
     for case in activation_cases.ordinary(metric.on):
         if difference := _difference(_rows(metric, case), _rows(metric, replace(case, batch_size=7)), 1e-4):
@@ -78,7 +78,7 @@ def batching(metric: Metric) -> Verdict:
     return passed("batches of 7 and of 64 tokens give the same rows")
 
 
-def memory(metric: Metric) -> Verdict:
+def memory(metric: Metric) -> Answer:
     """What it keeps does not grow with the number of tokens."""
     cases = (replace(activation_cases.gaussian(tokens, 8), batch_size=500) for tokens in (10_000, 40_000))
     try:
@@ -90,7 +90,7 @@ def memory(metric: Metric) -> Verdict:
     return passed(f"it keeps {many:,} bytes, however many tokens there are")
 
 
-def edges(metric: Metric) -> Verdict:
+def edges(metric: Metric) -> Answer:
     """Zeros, tiny matrices and the like give numbers or nulls, and no exception."""
     cases = list(_cases(metric).awkward(metric.on))
     for case in cases:
@@ -99,7 +99,7 @@ def edges(metric: Metric) -> Verdict:
     return passed(f"no exception on {len(cases)} inputs with zeros, NaN or tiny shapes")
 
 
-def invariance(metric: Metric) -> Verdict:
+def invariance(metric: Metric) -> Answer:
     """Each statistic is unchanged by what it says leaves it unchanged."""
     declared = {
         s: [name for name, about in metric.statistics.items() if s in about.unchanged_by] for s in SYMMETRIES
@@ -132,7 +132,7 @@ def _measurements(rows: list[Json], statistics: list[str]) -> list[Json]:
     return kept
 
 
-def chance(metric: Metric) -> Verdict:
+def chance(metric: Metric) -> Answer:
     """On Gaussian weights, values fall around the stated chance level, with the stated spread."""
     draws, random = defaultdict(list), _cases(metric).random
     for seed in range(DRAWS):
@@ -178,7 +178,7 @@ def _difference(first: list[Json], second: list[Json], tolerance: float) -> str 
     return None
 
 
-def _checks(metric: Metric) -> list[Callable[[Metric], Verdict]]:
+def _checks(metric: Metric) -> list[Callable[[Metric], Answer]]:
     if metric.on == "layer_pairs":
         return [statistics, deterministic, edges, chance]
     if metric.scope.command == "probe":
@@ -186,13 +186,13 @@ def _checks(metric: Metric) -> list[Callable[[Metric], Verdict]]:
     return [statistics, deterministic, backends, edges, invariance, chance]
 
 
-def check_metric(metric: Metric) -> Iterator[tuple[str, Verdict]]:
+def check_metric(metric: Metric) -> Iterator[tuple[str, Answer]]:
     blocked = None
     for check in _checks(metric):
         try:
-            verdict = blocked or check(metric)
+            answer = blocked or check(metric)
         except _Raised as error:
-            verdict = failed(str(error))
-        yield check.__name__, verdict
-        if verdict.status == "failed" and check is statistics:
+            answer = failed(str(error))
+        yield check.__name__, answer
+        if answer.status == "failed" and check is statistics:
             blocked = not_checked("mend `statistics` first")

@@ -6,21 +6,21 @@ from typing import Literal, NamedTuple
 Status = Literal["passed", "failed", "not checked"]
 
 
-class Verdict(NamedTuple):
+class Answer(NamedTuple):
     status: Status
     message: str
 
 
-def passed(message: str) -> Verdict:
-    return Verdict("passed", message)
+def passed(message: str) -> Answer:
+    return Answer("passed", message)
 
 
-def failed(message: str) -> Verdict:
-    return Verdict("failed", message)
+def failed(message: str) -> Answer:
+    return Answer("failed", message)
 
 
-def not_checked(message: str) -> Verdict:
-    return Verdict("not checked", message)
+def not_checked(message: str) -> Answer:
+    return Answer("not checked", message)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from terrain.formatting import first_few
-from terrain.kit.outcomes import Verdict, failed, not_checked, passed
+from terrain.kit.outcomes import Answer, failed, not_checked, passed
 from terrain.kit.tracing import Normed, Projection, Trace
 from terrain.model.sites import Site, Weight
 from terrain.model.spaces import Norm
@@ -15,7 +15,7 @@ _TOLERANCE = 1e-3  # between unit vectors; a wrong gain is off by 0.3, and a wro
 _ADVICE = "Correct the norms given to `pre_norm`, `post_norm` or `ends`"
 
 
-def wiring(sites: Sequence[Site], trace: Trace) -> Verdict:
+def wiring(sites: Sequence[Site], trace: Trace) -> Answer:
     """Each matrix must read the norm that is declared for it, and each block add to the declared stream."""
     declared = {name: weight for name, weight in _matrices(sites) if weight.foldable}
     if not declared:

@@ -33,7 +33,7 @@ def llama_cpp(model: Node) -> Iterator[Site]:
     def gain(norm: Node) -> Weight:
         return norm.weight - 1 if family in SHIFTED else norm.weight
 
-    for layer in model.layers(stack, "blk", **KEYS):
+    for layer in model.layers(stack, "blk", known=None, **KEYS):
         q, k, v = fused_qkv(layer["attn_qkv"].weight, layer["attn_output"].weight)
         site = layer.attention(q or "attn_q", k or "attn_k", v or "attn_v", "attn_output")
         if family in INTERLEAVED and site.head_size:

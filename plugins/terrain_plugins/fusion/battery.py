@@ -1,7 +1,5 @@
 """The paper's five experiments, each reported under the headline protocol, the paper's, and its control."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """`terrain fusion`. Every `terrain --help` loads this module, so the work is imported only when it is run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar

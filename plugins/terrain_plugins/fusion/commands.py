@@ -16,12 +16,12 @@ from terrain_plugins.data.files import blaming, digest, file_hash
 from terrain_plugins.data.pairs import Example, gather, hold_out, shuffled
 
 from .battery import Battery, plan
-from .checkpoint import WEIGHTS, Checkpoint, EncoderReference, check_destination
 from .display import note, show_report, show_skipped
 from .encoders import ImageEncoder, TextEncoder
 from .evaluation import evaluate
 from .features import Extractor, Features
 from .recipes import PAPER_RECIPES, RECIPES, fit
+from .saving import WEIGHTS, EncoderReference, SavedModel, check_destination
 from .search import search
 from .store import Store
 
@@ -92,7 +92,7 @@ def train(
     model = fit(RECIPES[recipe], data, extractor.text.shape, extractor.vision.shape, seed)
     references = EncoderReference.to(extractor.text.source), EncoderReference.to(extractor.vision.source)
     record = {"recipe": recipe, "seed": seed, "images": len(data.images), "captions": len(data.text)}
-    Checkpoint(model, *references, record, frozenset(example.key for example in data.examples)).save(out)
+    SavedModel(model, *references, record, frozenset(example.key for example in data.examples)).save(out)
     note(f"Wrote {out} ({sum(weight.numel() for weight in model.parameters()):,} parameters)")
     if len(unseen.images) > 1:
         note(f"On {len(unseen.images):,} images that were held out (--holdout 0 trains on them too):")
@@ -111,10 +111,10 @@ def score(
     paper_protocol: bool,
     as_json: bool,
 ) -> None:
-    checkpoint = Checkpoint.load(model, space.device)
-    examples = _unseen(space.examples(captions, images, "test", split)[0], checkpoint.training_images)
-    extractor = space.extractor(checkpoint.text.locate(text), checkpoint.vision.locate(vision))
-    report = evaluate(checkpoint.model, space.features(extractor, examples), paper_protocol)
+    saved = SavedModel.load(model, space.device)
+    examples = _unseen(space.examples(captions, images, "test", split)[0], saved.training_images)
+    extractor = space.extractor(saved.text.locate(text), saved.vision.locate(vision))
+    report = evaluate(saved.model, space.features(extractor, examples), paper_protocol)
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -134,12 +134,12 @@ def find(
 ) -> None:
     if not query.strip():
         raise terrain.TerrainError("the query is empty; describe the picture in a few words")
-    checkpoint = Checkpoint.load(model, space.device)
-    if checkpoint.model.joint:
+    saved = SavedModel.load(model, space.device)
+    if saved.model.joint:
         note("Warning: the 'paper' recipe does not learn to retrieve, so this order is close to random")
-    extractor = space.extractor(checkpoint.text.locate(text), checkpoint.vision.locate(vision))
+    extractor = space.extractor(saved.text.locate(text), saved.vision.locate(vision))
     index = Store(space.cache / f"index-{digest(file_hash(model / WEIGHTS), extractor.vision.key)}")
-    hits, skipped = search(checkpoint.model, extractor, index, folder, query)
+    hits, skipped = search(saved.model, extractor, index, folder, query)
     show_skipped(skipped, space.cache)
     if as_json:
         click.echo(json.dumps([{"image": str(path), "score": value} for path, value in hits[:top]], indent=2))

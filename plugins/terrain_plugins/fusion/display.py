@@ -1,7 +1,5 @@
 """What the commands print. A user's text never passes through terminal markup."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

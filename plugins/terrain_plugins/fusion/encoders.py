@@ -5,8 +5,6 @@ tokens at each tapped layer. Inner layers are normalised token by token, so that
 Checkpoints depend on these fields: add to them, and never change what one means.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Retrieval under the headline protocol, and under the paper's together with its control."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

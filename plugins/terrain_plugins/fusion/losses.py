@@ -1,7 +1,5 @@
 """The contrastive loss and the paper's two geometric ones."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F

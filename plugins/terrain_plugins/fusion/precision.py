@@ -1,7 +1,5 @@
 """The number format that is fastest on a device."""
 
-from __future__ import annotations
-
 import torch
 
 

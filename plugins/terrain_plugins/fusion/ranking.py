@@ -1,7 +1,5 @@
 """Ranks of the right answers, and the figures that summarise them."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The ways to get a model from paired features."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Searching a folder of pictures by text. Each picture is embedded once for a model, into an index on disk."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Named tensors for many items, kept on disk in shards that are written whole and read on demand."""
 
-from __future__ import annotations
-
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping

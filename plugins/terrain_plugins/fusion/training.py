@@ -1,7 +1,5 @@
 """The training loop: AdamW on a cosine schedule, in mixed precision where the hardware has it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ from .gaps import Key, gap, kind_name, mean_gap, name, undefined_rows
 from .maps import colour_range
 from .panels import Bar, Bars, Heat, Mark
 from .parts import Figure, View
-from .places import Depths, Track
+from .places import Depths, Strand
 from .tables import rows_table
 
 MOST_ROWS = 40  # of a map, or of bars
@@ -67,11 +67,11 @@ def _views(result: Result, depths: Depths, key: Key) -> Iterator[View]:
 def _view(label: str, rows: list[Row], depths: Depths, key: Key, statistic: Statistic) -> View:
     against = key[0] != "delta" and any(row.chance is not None for row in rows)
     shade = Shade(statistic, against, percent=key[1] in SIZES)
-    stacks: dict[Track, list[Row]] = {}
-    for track, found in depths.tracks(rows).items():  # along a UNet's path, each kind counts its own blocks
-        whole = track if depths.zones(track) else Track(track.component, track.stack, "")
+    stacks: dict[Strand, list[Row]] = {}
+    for strand, found in depths.strands(rows).items():  # along a UNet's path, each kind counts its own blocks
+        whole = strand if depths.zones(strand) else Strand(strand.component, strand.stack, "")
         stacks.setdefault(whole, []).extend(found)
-    maps = [_map(track, found, depths, shade) for track, found in stacks.items()]
+    maps = [_map(strand, found, depths, shade) for strand, found in stacks.items()]
     cells = [cell for panel in maps for line in panel.z for cell in line]
     scale = colour_range(cells, rows, statistic if against else None)
     outside = [row for row in rows if row.layer is None]
@@ -87,7 +87,7 @@ def _view(label: str, rows: list[Row], depths: Depths, key: Key, statistic: Stat
     return View(label, caption, panels, rows_table(rows, percent=shade.percent))
 
 
-def _map(track: Track, rows: list[Row], depths: Depths, shade: Shade) -> Heat:
+def _map(strand: Strand, rows: list[Row], depths: Depths, shade: Shade) -> Heat:
     roles = terrain.grouped(rows, lambda r: r.role if r.kind == "other" else f"{kind_name(r.kind)} {r.role}")
     strongest = sorted(roles, key=lambda role: -shade.strength(roles[role]))[:MOST_ROWS]
     labels = [role for role in roles if role in strongest]
@@ -100,15 +100,15 @@ def _map(track: Track, rows: list[Row], depths: Depths, shade: Shade) -> Heat:
         if (absent := [row for row in cell if row.value is None])
     ]
     return Heat(
-        (track.title or "layers") + _part_of(len(roles), "roles"),
+        (strand.title or "layers") + _part_of(len(roles), "roles"),
         [[shade.of(cell) for cell in line] for line in grid],
-        x_title=depths.x_title(track),
+        x_title=depths.x_title(strand),
         z_title=shade.title,
         rows=labels,
         values=[[_mean(cell) for cell in line] for line in grid] if shade.against_chance else (),
         marks=marks,
         mark_name=UNDEFINED,
-        zones=depths.zones(track),
+        zones=depths.zones(strand),
         percent=shade.percent,
     )
 

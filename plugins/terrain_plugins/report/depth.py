@@ -44,10 +44,10 @@ def _view(result: Result, depths: Depths, key: Key) -> View:
     absent = [row for row in undefined_rows(result, key) if by_head or row.head is None]
     rows = matrices(result, measured + absent)
     per_block = result.metadata["metrics"][key[0]]["on"] == "attention"
-    tracks = depths.tracks(rows)
-    main = {track: found for track, found in tracks.items() if track.kind in MAIN_KINDS}
+    strands = depths.strands(rows)
+    main = {strand: found for strand, found in strands.items() if strand.kind in MAIN_KINDS}
     panels = []
-    for track, found in (main or tracks).items():
+    for strand, found in (main or strands).items():
         series = []
         for role, own in terrain.grouped(found, lambda row: row.role).items():
             layers = terrain.grouped(own, depths.x)
@@ -56,7 +56,9 @@ def _view(result: Result, depths: Depths, key: Key) -> View:
         holes = terrain.grouped((row for row in found if row.value is None), depths.x)
         marks = [Mark(x, None, reasons(own)) for x, own in holes.items()]
         panels.append(
-            Lines(track.title, series, depths.x_title(track), key[1], marks, UNDEFINED, depths.zones(track))
+            Lines(
+                strand.title, series, depths.x_title(strand), key[1], marks, UNDEFINED, depths.zones(strand)
+            )
         )
     if not panels:  # a model without an adapter has no layers
         rows.sort(key=lambda row: row.position)

@@ -13,7 +13,7 @@ from .depth import UNDEFINED, reasons
 from .gaps import Key, gap, kind_name, name, undefined_rows
 from .panels import Heat, Mark
 from .parts import Figure, View
-from .places import Depths, Track
+from .places import Depths, Strand
 from .spectra import Floats
 from .tables import rows_table
 
@@ -52,7 +52,7 @@ def _heads(result: Result, depths: Depths, key: Key) -> View:
     absent = undefined_rows(result, key)
     against = any(row.chance is not None for row in rows)
     panels = []
-    for track, found in depths.tracks(rows + absent).items():
+    for strand, found in depths.strands(rows + absent).items():
         cells = {(row.head, depths.x(row)): row for row in found}
         heads = range(max(row.head or 0 for row in found) + 1)
         layers = range(max(map(depths.x, found)) + 1)
@@ -63,13 +63,13 @@ def _heads(result: Result, depths: Depths, key: Key) -> View:
         holes = [(head, x, row) for (head, x), row in cells.items() if row.value is None]
         marks = [Mark(x, heads[-1] / 2 if head is None else head, reasons([row])) for head, x, row in holes]
         panel = Heat(
-            track.title,
+            strand.title,
             values,
-            depths.x_title(track),
+            depths.x_title(strand),
             "head",
             marks=marks,
             mark_name=UNDEFINED,
-            zones=depths.zones(track),
+            zones=depths.zones(strand),
         )
         if against:
             gaps = [[row and gap(row.value, row.chance, statistic) for row in line] for line in grid]
@@ -88,7 +88,7 @@ def _value(row: Row) -> float:
 
 
 def _head(row: Row) -> str:
-    block = Track(row.component, row.stack, row.kind).title
+    block = Strand(row.component, row.stack, row.kind).title
     return f"{block}, layer {row.layer}, head {row.head} ({terrain.format_number(row.value, extra_digits=2)})"
 
 
@@ -96,16 +96,16 @@ def similarity_figure(result: Result, depths: Depths) -> Figure:
     rows = [row for row in result.rows("sketch", "gram") if row.kind != "other" and result.array(row).any()]
     together: list[Heat] = []
     apart: dict[str, list[Heat]] = {}
-    for track, found in depths.tracks(rows).items():
+    for strand, found in depths.strands(rows).items():
         size = max(map(depths.x, found)) + 1
         roles = terrain.grouped(found, lambda row: row.role)
         cosines = {role: _cosines(result, depths, own, size) for role, own in roles.items()}
         cosines = {role: matrix for role, matrix in cosines.items() if np.isfinite(matrix).any()}
         for role, matrix in cosines.items():
-            apart.setdefault(f"{kind_name(track.kind)} {role}", []).append(_square(depths, track, matrix))
+            apart.setdefault(f"{kind_name(strand.kind)} {role}", []).append(_square(depths, strand, matrix))
         if cosines:
             mean = np.ma.masked_invalid([*cosines.values()]).mean(axis=0).filled(np.nan)
-            together.append(_square(depths, track, mean))
+            together.append(_square(depths, strand, mean))
     guide = (
         "Two layers are red where they use the same directions of the residual stream, whatever the order of "
         "their neurons. Chance is 0. Blank cells are a layer with itself, or layers of different widths."
@@ -133,7 +133,7 @@ def _cosines(result: Result, depths: Depths, rows: Sequence[Row], size: int) -> 
     return matrix
 
 
-def _square(depths: Depths, track: Track, matrix: Floats) -> Heat:
-    x_title, zones = depths.x_title(track), depths.zones(track)
+def _square(depths: Depths, strand: Strand, matrix: Floats) -> Heat:
+    x_title, zones = depths.x_title(strand), depths.zones(strand)
     z, y_title = matrix.round(2).tolist(), x_title.partition(",")[0]
-    return Heat(track.title, z, x_title, y_title, "cosine", range=(-1, 1), zones=zones, square=True)
+    return Heat(strand.title, z, x_title, y_title, "cosine", range=(-1, 1), zones=zones, square=True)

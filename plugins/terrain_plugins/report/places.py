@@ -15,7 +15,7 @@ KINDS = (*MAIN_KINDS, "embedding", "other")
 
 
 @dataclass(frozen=True)
-class Track:
+class Strand:
     """The layers of one kind in one stack. `stack` is None for a UNet's whole path."""
 
     component: str | None
@@ -28,7 +28,7 @@ class Track:
 
 
 class Depths:
-    """The tracks of one result."""
+    """The strands of one result."""
 
     def __init__(self, result: Result) -> None:
         places = result.table.group_by(["component", "stack", "kind"], use_threads=False)
@@ -45,7 +45,7 @@ class Depths:
     def _on_path(self, row: Row) -> bool:
         return row.component in self.unets and row.stack in PATH
 
-    def tracks(self, rows: Iterable[Row]) -> dict[Track, list[Row]]:
+    def strands(self, rows: Iterable[Row]) -> dict[Strand, list[Row]]:
         """The rows that have a layer, by stack and then by kind."""
         groups = terrain.grouped(
             (row for row in rows if row.layer is not None),
@@ -58,23 +58,23 @@ class Depths:
             position = self._order.index(start) if start in self._order else -1
             return position, KINDS.index(kind)
 
-        return {Track(*place): groups[place] for place in sorted(groups, key=order)}
+        return {Strand(*place): groups[place] for place in sorted(groups, key=order)}
 
     def x(self, row: Row) -> int:
         before = PATH[: PATH.index(row.stack or "")] if self._on_path(row) else ()
         lengths = self._lengths[row.component, row.kind]
         return (row.layer or 0) + sum(lengths.get(stack, 0) for stack in before)
 
-    def zones(self, track: Track) -> list[Zone]:
-        """Where each part of a UNet's path starts and ends. Any other track has none."""
-        if track.stack is not None or track.component not in self.unets:
+    def zones(self, strand: Strand) -> list[Zone]:
+        """Where each part of a UNet's path starts and ends. Any other strand has none."""
+        if strand.stack is not None or strand.component not in self.unets:
             return []
         zones, start = [], 0
         for stack in PATH:
-            if length := self._lengths[track.component, track.kind].get(stack):
+            if length := self._lengths[strand.component, strand.kind].get(stack):
                 zones.append(Zone(stack, start - 0.5, start + length - 0.5))
                 start += length
         return zones
 
-    def x_title(self, track: Track) -> str:
-        return "block, in order of execution" if self.zones(track) else "layer"
+    def x_title(self, strand: Strand) -> str:
+        return "block, in order of execution" if self.zones(strand) else "layer"

@@ -29,7 +29,7 @@ GUIDE = (
 
 def spectra_figure(result: Result, depths: Depths) -> Figure:
     rows = [row for row in result.rows("spectrum", "singular_values") if result.array(row).any()]
-    groups = {track.title: found for track, found in depths.tracks(rows).items()}
+    groups = {strand.title: found for strand, found in depths.strands(rows).items()}
     loose = terrain.grouped((row for row in rows if row.layer is None), lambda row: row.kind)
     groups |= {f"{kind_name(kind)}, outside the layers": found for kind, found in loose.items()}
     views = []

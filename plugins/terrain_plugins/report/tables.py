@@ -7,7 +7,7 @@ from terrain import Result, Row, Statistic
 
 from .gaps import MAIN_WEIGHTS, format_gap, kind_name, main_rows, mean_gap, name, ordered_keys
 from .parts import Table
-from .places import Track
+from .places import Strand
 
 MOST_ROWS = 6000  # under one view of a figure
 MEANS = f"Means are over the {MAIN_WEIGHTS} weights, or over all where there are none."
@@ -65,7 +65,7 @@ def rows_table(rows: Sequence[Row], percent: bool = False) -> Table:
 def _place(row: Row) -> str:
     numbered = {"layer": row.layer, "expert": row.expert, "head": row.head}
     parts = [f"{noun} {number}" for noun, number in numbered.items() if number is not None]
-    return ", ".join([Track(row.component, row.stack, row.kind).title, *parts])
+    return ", ".join([Strand(row.component, row.stack, row.kind).title, *parts])
 
 
 def _standing(row: Row) -> str:

@@ -106,17 +106,17 @@ def _curves(zoo: Zoo, depths: Mapping[str, Depths], key: Key, statistic: Statist
         if not (compared := _compared(result, key)):
             continue
         rows = compared + undefined_rows(result, key)
-        for track, found in depths[label].tracks(rows).items():
+        for strand, found in depths[label].strands(rows).items():
             layers = terrain.grouped(found, depths[label].x)
-            if track.kind not in MAIN_KINDS or len(layers) < 2:
+            if strand.kind not in MAIN_KINDS or len(layers) < 2:
                 continue
-            places, where = sorted(layers), " ".join(filter(None, [label, track.component, track.stack]))
+            places, where = sorted(layers), " ".join(filter(None, [label, strand.component, strand.stack]))
             holes = terrain.grouped((row for row in found if row.value is None), depths[label].x)
             # A mean over the roles that are left would pass for the layer's.
             gaps = [None if x in holes else mean_gap(layers[x], statistic) for x in places]
             text = [f"{where}, layer {x}" for x in places]
-            series[track.kind].append(Series(label, [round(x / places[-1], 4) for x in places], gaps, text))
-            marks[track.kind] += [
+            series[strand.kind].append(Series(label, [round(x / places[-1], 4) for x in places], gaps, text))
+            marks[strand.kind] += [
                 Mark(x / places[-1], None, f"{label}, {reasons(own)}") for x, own in holes.items()
             ]
     return [

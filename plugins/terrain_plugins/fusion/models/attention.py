@@ -1,7 +1,5 @@
 """Multi-head attention and a transformer layer that can be asked for a few positions only."""
 
-from __future__ import annotations
-
 import math
 
 import torch

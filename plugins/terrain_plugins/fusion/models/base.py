@@ -1,7 +1,5 @@
 """What training, evaluation and search need from a model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import ClassVar
 

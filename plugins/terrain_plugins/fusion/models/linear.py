@@ -1,7 +1,5 @@
 """One linear map a side on pooled features: the model of the closed-form baselines."""
 
-from __future__ import annotations
-
 from torch import Tensor, nn
 from torch.nn import functional as F
 

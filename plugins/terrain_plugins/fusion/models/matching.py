@@ -1,7 +1,5 @@
 """How the default retriever scores captions against images, and how it holds back those that match anything."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

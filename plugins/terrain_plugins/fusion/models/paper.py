@@ -1,7 +1,5 @@
 """The fusion transformer of section 5 of "Geometric Fusion" (AbstractPhil, 2026)."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

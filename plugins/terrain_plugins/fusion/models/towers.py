@@ -1,7 +1,5 @@
 """The default retriever. Text and images are embedded apart, each as one vector and as a set of parts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache

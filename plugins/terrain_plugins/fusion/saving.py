@@ -79,7 +79,7 @@ def _weights_hash(source: terrain.Source) -> str:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedModel:
     model: Model
     text: EncoderReference
     vision: EncoderReference
@@ -108,7 +108,7 @@ class Checkpoint:
             draft.replace(folder.resolve())
 
     @classmethod
-    def load(cls, folder: Path, device: str = "cpu") -> Checkpoint:
+    def load(cls, folder: Path, device: str = "cpu") -> SavedModel:
         try:
             config = _read_config(folder)
             sides = config["text"], config["vision"]
