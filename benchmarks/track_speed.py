@@ -2,8 +2,9 @@
 
     python benchmarks/track_speed.py make           # twenty checkpoints, 5.4 GB
     python benchmarks/track_speed.py track          # five, fourteen more and one more, each with its memory
+    python benchmarks/track_speed.py api            # five and twenty from Python, each with its memory
     python benchmarks/track_speed.py profile        # a separate profile, scaled to twenty
-    python benchmarks/track_speed.py weightwatcher  # loops over one and two, scaled to twenty
+    python benchmarks/track_speed.py weightwatcher  # all twenty in one call, and then in a WeightWatcher loop
     python benchmarks/track_speed.py callback       # a Tracker's default step on the live model
 
 A number after the word, from 3 on, takes fewer checkpoints than twenty.
@@ -15,7 +16,7 @@ import sys
 import time
 from pathlib import Path
 
-from peers import PACKAGES
+from peers import install_weightwatcher
 from processes import WORK, peer, terrain, timed
 
 MODEL, COUNT = "HuggingFaceTB/SmolLM2-135M", 20
@@ -24,6 +25,10 @@ RUN, OUT = WORK / "run-135m", WORK / "tracked"
 
 def checkpoint(index: int) -> Path:
     return RUN / f"checkpoint-{100 * (index + 1)}"
+
+
+def checkpoints(count: int) -> list[Path]:
+    return [checkpoint(index) for index in range(count)]
 
 
 def make(count: int) -> None:
@@ -53,7 +58,7 @@ def track(count: int) -> None:
     total, first = 0.0, max(1, count // 4)
     stages = {f"first {first}": first, f"next {count - 1 - first}": count - 1}
     for label, saved in (stages | {"one more": count, "nothing new": count}).items():
-        timing = timed(terrain("track", *map(checkpoint, range(saved)), "--out", OUT, "--device", "cpu"))
+        timing = timed(terrain("track", *checkpoints(saved), "--out", OUT, "--device", "cpu"))
         total += timing.seconds if label != "nothing new" else 0
         print(f"{label:14}{timing}", flush=True)
     print(f"{f'all {count}':14}{total:7.2f} s")
@@ -67,13 +72,32 @@ def profile(count: int) -> None:
     print(f"{'profile':14}{best}, so {count * best.seconds:.0f} s for {count}")
 
 
+def api(count: int) -> None:
+    """`terrain.track` with its findings and summary, in a fresh process for each length of run."""
+    script = (
+        "import sys, terrain; result = terrain.track(sys.argv[2:], out=sys.argv[1], device='cpu'); "
+        "result.findings; terrain.summary(result)"
+    )
+    for saved in (max(1, count // 4), count):
+        shutil.rmtree(OUT, ignore_errors=True)
+        print(
+            f"{f'all {saved}':14}{timed([sys.executable, '-c', script, OUT, *checkpoints(saved)])}",
+            flush=True,
+        )
+
+
 def weightwatcher(count: int) -> None:
-    """A loop pays for its imports once, so each further checkpoint costs what the second adds."""
-    if not PACKAGES.exists():
-        raise SystemExit("`python benchmarks/run.py weightwatcher` installs WeightWatcher")
-    one, two = (timed(peer("weightwatcher", *map(checkpoint, range(saved)))) for saved in (1, 2))
-    loop = one.seconds + (count - 1) * (two.seconds - one.seconds)
-    print(f"{'one':14}{one}\n{'two':14}{two}, so {loop:.0f} s for a loop over {count}")
+    """Each side takes all the checkpoints in one process, from files that have just been read."""
+    install_weightwatcher()
+    shutil.rmtree(OUT, ignore_errors=True)
+    for folder in checkpoints(count):
+        with (folder / "model.safetensors").open("rb") as file:
+            while file.read(2**20):
+                pass
+    ours = timed(terrain("track", *checkpoints(count), "--out", OUT, "--device", "cpu"))
+    print(f"{'terrain':14}{ours}", flush=True)
+    theirs = timed(peer("weightwatcher", *checkpoints(count)))
+    print(f"{'WeightWatcher':14}{theirs}, or {theirs.seconds / ours.seconds:.2f} times as long for {count}")
 
 
 def callback(count: int) -> None:
@@ -95,7 +119,7 @@ def callback(count: int) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (make, track, profile, weightwatcher, callback)}
+    jobs = {job.__name__: job for job in (make, track, api, profile, weightwatcher, callback)}
     if len(sys.argv) not in (2, 3) or sys.argv[1] not in jobs:
         raise SystemExit(__doc__)
     jobs[sys.argv[1]](int(sys.argv[2]) if sys.argv[2:] else COUNT)
