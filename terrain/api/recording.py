@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,19 +28,31 @@ from terrain.tracking.imprints import IMPRINT, Imprints
 from terrain.tracking.motion import MOTION, Past, Version
 from terrain.tracking.store import RunTable, Step, stepped
 
-_WATCHED = ("logit_scale", "probed_rank")
+_RANKS = ("spectrum", "probed_rank")  # either shows a collapse
 
 
 def tracked_metrics(run: Options, usual: bool) -> list[Choice]:
     """Those that the findings rest on, and those that are asked for or else, if `usual`, those of a profile."""
-    needed = [*(choice.name for choice in check_metrics("tensor")), *_WATCHED]
+    needed = [*(choice.name for choice in check_metrics("tensor")), "logit_scale"]
     defaults = replace(run, settings={}).choose_metrics(PROFILE_SCOPES, "run") if usual else []
     asked = run.metrics or [choice.name for choice in defaults]
-    return replace(run, metrics=[needed, asked]).choose_metrics(PROFILE_SCOPES, "run")  # type: ignore[list-item]
+
+    def chosen(*more: str) -> list[Choice]:
+        return replace(run, metrics=[needed, more, asked]).choose_metrics(PROFILE_SCOPES, "run")  # type: ignore[list-item]
+
+    return chosen() if any(choice.name in _RANKS for choice in chosen()) else chosen("probed_rank")
+
+
+class Profiled(NamedTuple):
+    """A checkpoint's profile, which also has the rows of its imprints."""
+
+    model: Model
+    metrics: Choices
+    result: Result
 
 
 class Recorder:
-    """One run's table, and what to measure for it. Call its methods inside `table.locked()`.
+    """One run's table, and what to measure for it. Call its methods inside `table.locked()`, one at a time.
 
     A run that is measured in part, by kind or layer, has a table of its own.
     """
@@ -54,11 +67,10 @@ class Recorder:
         self.name, self.origin = name + selection, origin + selection
         self.run, self.metrics = replace(run, out=None), metrics
         self.table = RunTable(Slot(out, [self.name, suffix], [self.origin], ""))
-        self.records = {choice.name: choice.record() for choice in metrics}
-        self.digests = {
-            name: digest(record, run.seed, run.heads, bool(run.adapter))
-            for name, record in self.records.items()
-        }
+        self.digests = {choice.name: self._digest(choice) for choice in metrics}
+
+    def _digest(self, choice: Choice) -> str:
+        return digest(choice.record(), self.run.seed, self.run.heads, bool(self.run.adapter))
 
     def add(self, step: Step, load: Callable[[], Model], may_replace: Callable[[Step], None]) -> bool:
         """Measure what the table lacks of a checkpoint, and say whether there was anything.
@@ -67,12 +79,12 @@ class Recorder:
         """
         table, stored = self.table, self.table.steps.get(step.step)
         if stored is None:
-            self._measure(step, load(), self.metrics, None)
+            self.enter(step, self.profile(load(), self._linked(step.step), step.step))
             return True
         weights, model = stored.weights, None
         if stored.fingerprint != step.fingerprint or self._needs_imprints(step.step):
             model = load()
-            weights = self._profile(model, [], step.step)[1].digest
+            weights = self._keep_imprints(self.profile(model, [], step.step)).digest
         if weights != stored.weights:
             may_replace(stored)
             if step.step == min(table.steps):  # the whole run is a new one
@@ -80,55 +92,71 @@ class Recorder:
             else:
                 table.keep([step.step])
                 step.replaces = stored.name
-            self._measure(step, model or load(), self.metrics, None)
+            self.enter(step, self.profile(model or load(), self._linked(step.step), step.step))
             return True
         known = {name: value for name, value in vars(step).items() if value}
         table.steps[step.step] = step = replace(stored, **known)
         if lacking := [c for c in self.metrics if stored.metrics.get(c.name) != self.digests[c.name]]:
             if any(choice.name in stored.metrics for choice in lacking):
                 table.keep([step.step])
-            self._measure(replace(step), model or load(), lacking, table.rows(step.step))
+            self.enter(
+                replace(step), self.profile(model or load(), lacking, step.step), table.rows(step.step)
+            )
         return bool(lacking)
+
+    def _linked(self, step: int) -> Choices:
+        """The metrics, with the rank of the step before if they have another: a collapse may lie between."""
+        before = max((number for number in self.table.steps if number < step), default=None)
+        ranks = [name for name in _RANKS if before is not None and name in self.table.steps[before].metrics]
+        if not ranks or any(name in self.digests for name in ranks):
+            return self.metrics
+        link = replace(self.run, metrics=ranks[-1], settings={}).choose_metrics(PROFILE_SCOPES, "run")
+        return [*self.metrics, *link]
 
     def _needs_imprints(self, step: int) -> bool:
         """They are lost, and the next checkpoint will be compared with them."""
         steps = sorted(self.table.steps)
         return step in (steps[0], *steps[-2:]) and not self.table.has_imprints(step)
 
-    def _profile(self, model: Model, metrics: Choices, step: int) -> tuple[Result, Imprints]:
+    def profile(self, model: Model, metrics: Choices, step: int) -> Profiled:
+        """It leaves the table alone, and so may run beside the other methods."""
         model.require_values()
         title = f"{self.name}, step {step:,}" if model.source else ""  # a trainer draws bars of its own
-        result = profile_loaded(model, [*metrics, IMPRINT], self.run, title)
+        return Profiled(model, metrics, profile_loaded(model, [*metrics, IMPRINT], self.run, title))
+
+    def _keep_imprints(self, profiled: Profiled) -> Imprints:
+        model, _, result = profiled
         if cause := result.failures.get(f"metric {IMPRINT.name}"):
             raise TerrainError(f"its weights could not be summed: {cause}")
         imprints = Imprints.from_rows(result.table.filter(pc.field("metric") == IMPRINT.name))
         if not (imprints.weights or model.layout.faults):
             raise TerrainError(f"it has no {' or '.join(self.run.kinds())} weights")
         self.table.add_imprints(imprints)
-        return result, imprints
+        return imprints
 
-    def _measure(self, step: Step, model: Model, metrics: Choices, stored: pa.Table | None) -> None:
-        """`stored` has the rows of the same weights, which these metrics add to."""
+    def enter(self, step: Step, profiled: Profiled, stored: pa.Table | None = None) -> None:
+        """Put a step into the table. `stored` has the rows of the same weights, which the profile adds to."""
         self.refresh(before=step.step)
-        result, imprints = self._profile(model, metrics, step.step)
+        (model, metrics, result), imprints = profiled, self._keep_imprints(profiled)
         names, found = [choice.name for choice in metrics], conclude(result)
-        done = {name: self.digests[name] for name in names if f"metric {name}" not in result.failures}
+        done = {c.name: self._digest(c) for c in metrics if f"metric {c.name}" not in result.failures}
         step.weights, step.metrics = imprints.digest, step.metrics | done
         step.failures, step.tied = result.failures | found.failures, sorted(model.layout.tied)
         if found.checked or stored is None:
             step.findings = [asdict(finding) for finding in found.findings]
             step.notices = [asdict(notice) for notice in found.notices]
-        self._describe(result, step.step)
+        self._describe(profiled, step.step)
         fresh = stepped(result.table.filter(pc.field("metric") != IMPRINT.name), step.step)
         others = ~pc.field("metric").isin(names)
         rest = self._motion(step, imprints) if stored is None else stored.filter(others)
         self.table.put(step, pa.concat_tables([fresh, rest]))
         self.table.thin_imprints()
 
-    def _describe(self, result: Result, step: int) -> None:
+    def _describe(self, profiled: Profiled, step: int) -> None:
         """The run's model is described as its last checkpoint is."""
-        about = self.table.about
-        metrics = about.get("metrics", {}) | self.records | {MOTION: motion.RECORD}
+        about, result = self.table.about, profiled.result
+        records = {choice.name: choice.record() for choice in (*self.metrics, *profiled.metrics)}
+        metrics = about.get("metrics", {}) | records | {MOTION: motion.RECORD}
         about |= {"command": RUN, "title": f"{self.name} over time", "seed": self.run.seed}
         about |= {"only": result.metadata["only"], "metrics": metrics}
         if step >= max(self.table.steps, default=step):

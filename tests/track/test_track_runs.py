@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from safetensors.numpy import save_file
 
 import terrain
 from support import key, save_bert
-from terrain.api import recording, tracking
+from terrain.api import following, recording
 from terrain.tracking.saves import step_in_name
 from terrain_plugins.report import figures
 from track.walks import found, save_run, steps_of, track, walk
@@ -297,7 +298,7 @@ def test_watching_goes_on_when_a_finished_run_was_resumed(monkeypatch):
     save_run(part(versions, 10), last=10)
     save_run(part(versions, 20), last=30)
     events = [lambda: None, lambda: save_run(part(versions, 30), last=30), lambda: None]
-    monkeypatch.setattr(tracking.time, "sleep", lambda seconds: events.pop(0)())
+    monkeypatch.setattr(following.time, "sleep", lambda seconds: events.pop(0)())
     assert steps_of(track(watch=True)) == [10, 20, 30]
 
 
@@ -314,6 +315,56 @@ def test_an_interrupted_run_keeps_its_finished_steps(monkeypatch, reads):
         patch.setattr(recording, "profile_loaded", interrupted)
         track()
     assert steps_of(terrain.read(TABLE)) == [10, 20] and steps_of(track()) == [10, 20, 30] and len(reads) == 3
+
+
+def test_a_checkpoint_is_entered_while_the_next_is_profiled_and_the_table_is_the_same(monkeypatch):
+    versions = small([1, 2, 3, 4, 5])
+    for step in versions:
+        one_by_one = track(save_run(part(versions, step)), out="apart")
+    profile, enter, fourth = recording.profile_loaded, recording.Recorder.enter, threading.Event()
+
+    def announced(model, *rest):
+        if model.source.folder.name == "checkpoint-4":
+            fourth.set()
+        return profile(model, *rest)
+
+    def held_back(recorder, step, *rest):
+        assert step.step != 3 or fourth.wait(60)
+        enter(recorder, step, *rest)
+
+    monkeypatch.setattr(recording, "profile_loaded", announced)
+    monkeypatch.setattr(recording.Recorder, "enter", held_back)
+    assert track().table.equals(one_by_one.table)
+
+
+def test_a_failure_beside_the_profile_is_not_lost(monkeypatch):
+    run, enter = save_run(small([1, 2, 3, 4, 5, 6])), recording.Recorder.enter
+    (run / "checkpoint-3/model.safetensors").write_bytes(b"cut short")
+
+    def full_disk(recorder, step, *rest):
+        if step.step == 6:
+            raise OSError("no space left")
+        enter(recorder, step, *rest)
+
+    monkeypatch.setattr(recording.Recorder, "enter", full_disk)
+    with pytest.raises(OSError, match="no space left"):
+        track()
+    stored = terrain.read(TABLE)
+    assert steps_of(stored) == [1, 2, 4, 5] and found(stored) == [(3, "unread", "checkpoint-3")]
+
+
+@pytest.mark.parametrize(("before", "after"), [("spectrum", "health"), ("health", "spectrum")])
+def test_one_rank_is_measured_and_a_collapse_is_found_where_the_metrics_change(before, after):
+    versions, name = small([1, 2, 3, 4]), key(0, "up")
+    for step in (3, 4):
+        u, s, v = np.linalg.svd(versions[step][name], full_matrices=False)
+        versions[step][name] = u[:, :2] * s[:2] @ v[:2]
+    track(save_run(part(versions, 1, 2)), metrics=before)
+    shutil.rmtree("run")
+    result = track(save_run(part(versions, 3, 4)), metrics=after)
+    assert (3, "rank collapse", name) in found(result)
+    ranks = [step["metrics"].keys() & {"spectrum", "probed_rank"} for step in result.metadata["steps"]]
+    assert [len(names) for names in ranks] == [1, 1, 2, 1]
 
 
 def test_a_checkpoint_that_cannot_be_read_is_a_finding_until_it_can(tmp_path):
@@ -336,7 +387,7 @@ def test_watching_waits_for_a_checkpoint_that_is_being_written(monkeypatch, comm
         lambda: save_run(part(versions, 20, 30), last=30),
         lambda: None,
     ]
-    monkeypatch.setattr(tracking.time, "sleep", lambda seconds: events.pop(0)())
+    monkeypatch.setattr(following.time, "sleep", lambda seconds: events.pop(0)())
     done = command("track", "run", "--watch", "--fail-on-findings", "--metrics", "health")
     assert done.status == 0 and not events and "No findings" in done.out
     legend, _, table = done.out.partition("cosine\n")

@@ -174,7 +174,9 @@ def _lines(result: Result, run: Histories, findings: Sequence[Finding]) -> list[
         figures[name] = _over_weights(np.where(moving, series.values, np.nan), np.median)
         figures[f"{name}_chance"] = _over_weights(np.where(moving, series.chances, np.nan), np.median)
     figures["logit_scale"] = _over_weights(run["logit_scale", "largest"].values, np.max)
-    rank = run["probed_rank", "effective_rank"]
+    # The two ranks differ, so one of them makes the whole curve: that which more steps have.
+    ranks = (run[metric, "effective_rank"] for metric in ("spectrum", "probed_rank"))
+    rank = max(ranks, key=lambda series: np.isfinite(series.values).any(axis=1).sum())
     figures["least_rank_share"] = _over_weights(rank.values / rank.chances, np.min)
     figures["max_abs"] = _over_weights(run["health", "max_abs"].values, np.max)
     figures["nonfinite"] = _over_weights(run["health", "nonfinite"].values, np.sum)

@@ -30,6 +30,7 @@ FIRST_MAPS = {
     ("motion", "cosine"): False,
     ("health", "rms"): True,
     ("logit_scale", "largest"): True,
+    ("spectrum", "effective_rank"): False,
     ("probed_rank", "effective_rank"): False,
 }
 
