@@ -105,10 +105,13 @@ class LocalFile(File):
     def read(self, offset: int, count: int) -> Bytes:
         # A plain read: the pages of a memory map would stay resident, and add up to the whole model.
         raw = np.empty(count, np.uint8)
-        with self.path.open("rb") as stream:
+        done = 0
+        with open(self.path, "rb", buffering=0) as stream:  # a buffer costs further system calls
             stream.seek(offset)
-            if stream.readinto(raw.data) != count:
-                raise TerrainError(f"{self} is cut short, or changed while it was being read")
+            while done < count and (more := stream.readinto(raw.data[done:])):
+                done += more
+        if done != count:
+            raise TerrainError(f"{self} is cut short, or changed while it was being read")
         return raw
 
     def open(self) -> BinaryIO:

@@ -59,7 +59,7 @@ def test_the_head_map_finds_a_symmetric_head():
     [panel] = figures(result)["heads"]["qk · symmetry"]
     gaps = np.array(panel.z)
     assert gaps.shape == (4, 3) and np.argwhere(gaps > 0.2).tolist() == [[1, 2]]
-    assert panel.values[1][2] == pytest.approx(1) and gaps[1, 2] == pytest.approx(0.5)
+    assert panel.values[1][2] == pytest.approx(1) and gaps[1, 2] == pytest.approx(0.5 - 1 / (2 * 64))
 
 
 def test_the_similarity_matrix_finds_a_shuffled_copy_of_a_distant_layer():
