@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from terrain.formatting import first_few
+from terrain.kit.forward_trace import Attended, Projection, Trace
 from terrain.kit.outcomes import Answer, failed, not_checked, passed
-from terrain.kit.tracing import Attended, Projection, Trace
 from terrain.model.sites import Site
 
 _NOUNS = {"q": "queries", "k": "keys", "v": "values"}

@@ -22,7 +22,7 @@ from terrain.sources.names import resolve, split_component
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from terrain.kit.tracing import Trace
+    from terrain.kit.forward_trace import Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +129,7 @@ def replica(model: SampleModel) -> Iterator[Replica | str]:
 
 
 def _copy(module: "Module") -> Replica:
-    from terrain.kit.tracing import copy_plain, run
+    from terrain.kit.forward_trace import copy_plain, run
 
     model = copy_plain(module)
     return Replica(open_memory(model), run(model))
@@ -138,8 +138,8 @@ def _copy(module: "Module") -> Replica:
 def _replicate(config: Config, folder: Path) -> Replica:
     if not model_type(config):
         raise TerrainError("there is no config with a model type, so no library can build the model")
+    from terrain.kit.forward_trace import build_plain, run
     from terrain.kit.shrinking import shrink
-    from terrain.kit.tracing import build_plain, run
 
     with quietly():
         model = build_plain(shrink(config))

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from terrain.formatting import first_few
+from terrain.kit.forward_trace import Normed, Projection, Trace
 from terrain.kit.outcomes import Answer, failed, not_checked, passed
-from terrain.kit.tracing import Normed, Projection, Trace
 from terrain.model.sites import Site, Weight
 from terrain.model.spaces import Norm
 from terrain.model.views import Times

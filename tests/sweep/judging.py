@@ -10,9 +10,9 @@ from terrain.checkpoint.opening import open_memory, open_source
 from terrain.checkpoint.tensors import Checkpoint
 from terrain.errors import TerrainError
 from terrain.kit import agreement
+from terrain.kit.forward_trace import Trace, build_plain, run
 from terrain.kit.sample_models import quietly
 from terrain.kit.shrinking import shrink
-from terrain.kit.tracing import Trace, build_plain, run
 from terrain.kit.wiring import wiring
 from terrain.model.adapter import Adapter
 from terrain.model.building import build

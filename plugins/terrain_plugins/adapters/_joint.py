@@ -59,6 +59,12 @@ def scale_first(weight: Weight) -> Weight:
     return weight.reshape(2, rows // 2, -1)[::-1].reshape(rows, -1)
 
 
+def inputs(model: Node) -> Iterator[Site]:
+    """The projections that bring Flux's image and text into their one stream."""
+    yield model.at("image").other(input="x_embedder|img_in").wire("input", writes=model.stream)
+    yield model.at("text").other(input="context_embedder|txt_in").wire("input", writes=model.stream)
+
+
 def conditioning(model: Node) -> Iterator[Site]:
     for role, path in EMBEDDERS.items():
         yield model[path].other(**{f"{role}1": "linear_1|in_layer|0", f"{role}2": "linear_2|out_layer|2"})

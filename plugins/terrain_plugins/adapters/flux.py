@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from terrain import Mismatch, Node, Site, adapter
-from terrain_plugins.adapters._joint import IMAGE, TEXT, conditioning, head_count, stream
+from terrain_plugins.adapters._joint import IMAGE, TEXT, conditioning, head_count, inputs, stream
 
 
 @adapter("FluxTransformer2DModel", components={"model.diffusion_model": "transformer"})
@@ -17,8 +17,7 @@ def flux(model: Node) -> Iterator[Site]:
         yield from single(layer)
     if "single_transformer_blocks|single_blocks|double_blocks" not in model:
         raise Mismatch("there are no single-stream blocks")
-    yield model.at("image").other(input="x_embedder|img_in").wire("input", writes=model.stream)
-    yield model.at("text").other(input="context_embedder|txt_in").wire("input", writes=model.stream)
+    yield from inputs(model)
     yield from conditioning(model)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from terrain import Mismatch, Node, Site, adapter
-from terrain_plugins.adapters._joint import IMAGE, TEXT, attention, conditioning, head_count
+from terrain_plugins.adapters._joint import IMAGE, TEXT, attention, conditioning, head_count, inputs
 
 STREAMS = ("image", "img", IMAGE, "ff|img_mlp"), ("text", "txt", TEXT, "ff_context|txt_mlp")
 
@@ -24,8 +24,7 @@ def flux2(model: Node) -> Iterator[Site]:
     for layer in model.layers("single", singles, depth="num_single_layers"):
         yield from single(layer)
     yield model["single_stream_modulation"].at("single").other(shared_modulation="linear|lin")
-    yield model.at("image").other(input="x_embedder|img_in").wire("input", writes=model.stream)
-    yield model.at("text").other(input="context_embedder|txt_in").wire("input", writes=model.stream)
+    yield from inputs(model)
     yield from conditioning(model)
 
 

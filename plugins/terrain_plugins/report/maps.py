@@ -7,14 +7,13 @@ from statistics import median
 import numpy as np
 
 import terrain
-from terrain import Result, Row, Statistic
+from terrain import Floats, Result, Row, Statistic
 
 from .depth import UNDEFINED, reasons
 from .gaps import Key, gap, kind_name, name, undefined_rows
 from .panels import Heat, Mark
 from .parts import Figure, View
 from .places import Depths, Strand
-from .spectra import Floats
 from .tables import rows_table
 
 NOISE_SPREADS = 16
