@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FEWEST_SHUFFLES, MOST_SHUFFLES = 20, 10_000
+Order = NDArray[np.int64]  # the numbers of all samples, each once
 NO_TOKEN = -100  # torch's losses pass over it
 
 
@@ -105,21 +106,31 @@ class LayerPairs:
         return len(self.a[0])
 
     def against_shuffles(
-        self, score: Callable[[NDArray[np.int64]], ArrayLike], shuffles: int
+        self,
+        score: Callable[[Order], ArrayLike],
+        shuffles: int,
+        rotations: Callable[[Order, Order], ArrayLike] | None = None,
     ) -> Iterator[Value]:
         """The statistics `score`, for every pair, and `best`, beside the best pair of each shuffle.
 
         Args:
             score: Gives `[len(a), len(b)]` when sample `i` of `a` is paired with sample `order[i]` of `b`.
             shuffles: How many random orders to try.
+            rotations: For a metric that can score many shuffles at once. It takes two orders and gives
+                `[samples, len(a), len(b)]`: entry `s` pairs `first[i]` of `a` with `second[(i + s) % samples]`.
         """
         if not FEWEST_SHUFFLES <= shuffles <= MOST_SHUFFLES:
             raise TerrainError(f"the setting shuffles has to be from {FEWEST_SHUFFLES} to {MOST_SHUFFLES:,}")
-        rng = np.random.default_rng(self.seed)
+        draw = partial(np.random.default_rng(self.seed).permutation, self.samples)
         paired = np.asarray(score(np.arange(self.samples)), float)
-        shuffled = np.array(
-            [np.asarray(score(rng.permutation(self.samples)), float) for _ in range(shuffles)]
-        )
+        tried: list[ArrayLike] = []
+        while len(tried) < shuffles:
+            if rotations:
+                # Each is a uniformly random pairing. No two share a pair, which matters only if most are taken.
+                tried.extend(np.asarray(rotations(draw(), draw()))[: max(1, self.samples // 4)])
+            else:
+                tried.append(score(draw()))
+        shuffled = np.array(tried[:shuffles], float)
         means, spreads = shuffled.mean(axis=0), shuffled.std(axis=0, ddof=1)
         for i, j in np.ndindex(paired.shape):
             yield PairValue("score", float(paired[i, j]), means[i, j], spreads[i, j], layers=(i, j))

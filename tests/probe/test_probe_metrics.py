@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import terrain
 from probe.worlds import TEXT, hooked, one_by_one, tokenised, values
 from terrain_plugins.activations.cka import cka
+from terrain_plugins.activations.firing import firing
 from terrain_plugins.activations.mutual_knn import mutual_knn
 
 approx = pytest.approx
@@ -168,8 +169,11 @@ def test_pair_metrics_match_their_definitions_in_shuffles_too(samples, width, of
     for metric, plain in ((cka, plain_cka), (mutual_knn, plain_knn)):
         *scores, best = metric.function(pairs_of(a, b, seed), shuffles=20)
         assert [each.value for each in scores] == approx([plain(x, y) for x in a for y in b], abs=1e-3)
-        order = np.random.default_rng(seed).permutation(samples)
-        assert best.values[0] == approx(max(plain(x, y[order]) for x in a for y in b), abs=1e-3)
+        first, second = map(np.random.default_rng(seed).permutation, (samples, samples))
+        turned = [(first, np.roll(second, -turn)) for turn in range(samples // 4)]
+        orders = turned if metric is cka else [(slice(None), first), (slice(None), second)]
+        for found, (of_a, of_b) in zip(best.values, orders, strict=False):
+            assert found == approx(max(plain(x[of_a], y[of_b]) for x in a for y in b), abs=1e-3)
 
 
 def test_the_best_of_many_unrelated_pairs_is_at_chance():
@@ -182,6 +186,23 @@ def test_the_best_of_many_unrelated_pairs_is_at_chance():
             gaps.append((best.value - best.chance) / best.chance_sd)
             naive.append((own.value - own.chance) / own.chance_sd)
         assert abs(np.mean(gaps)) < 1 and np.mean(naive) > 2
+
+
+def test_rotations_have_the_spread_of_independent_shuffles():
+    """Even where the samples are sorted, so that each is like the next."""
+    rng = np.random.default_rng(0)
+    a, b = ([rng.standard_normal((80, 6)).cumsum(0)] for _ in range(2))
+    scores = [next(iter(cka.function(pairs_of(a, b, seed), shuffles=20))) for seed in range(40)]
+    spread = (2 / (80 * 77)) ** 0.5  # exactly, over all permutations
+    assert np.mean([each.chance_sd**2 for each in scores]) == approx(spread**2, rel=0.25)
+    assert np.std([each.chance for each in scores]) == approx(spread / 20**0.5, rel=0.3)
+
+
+def test_a_neuron_that_always_fires_is_counted_in_a_large_batch():
+    tally = firing.function(terrain.Tap(None))
+    before = torch.tensor([[1.0, -1.0, 1.0]]).repeat(512, 1)
+    tally.add(terrain.Activations(before * torch.tensor([1, 1, 0]), before, torch.arange(512)))
+    assert [*tally][-1].values.tolist() == [1, 0, 0]
 
 
 def test_repeated_samples_in_one_order_are_no_agreement():

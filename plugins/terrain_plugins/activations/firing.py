@@ -7,6 +7,7 @@ import numpy as np
 from terrain import Activations, Statistic, Tap, Value, metric
 
 CONFIDENCE = 0.95
+MOST_IN_A_BYTE = 255
 
 
 @metric(
@@ -23,14 +24,17 @@ class firing:
         self.counts = np.zeros(1)
 
     def add(self, batch: Activations) -> None:
-        import torch
-
         assert batch.before is not None
-        # Ones and zeros as floats, which torch adds several times as fast as booleans.
-        fires = torch.ne(batch.values, 0, out=torch.empty_like(batch.values))
-        fires.mul_(batch.before).gt_(0)
-        self.tokens += len(fires)
-        self.counts = self.counts + fires.sum(0).cpu().numpy()
+        self.tokens += len(batch.values)
+        if not batch.values.is_cpu:
+            self.counts = self.counts + ((batch.before > 0) & (batch.values != 0)).sum(0).cpu().numpy()
+            return
+        # NumPy compares and adds bytes several times as fast as torch does on a CPU.
+        before, values = batch.before.numpy(), batch.values.numpy()
+        for start in range(0, len(values), MOST_IN_A_BYTE):
+            rows = slice(start, start + MOST_IN_A_BYTE)
+            fires = (before[rows] > 0) & (values[rows] != 0)
+            self.counts = self.counts + fires.view(np.uint8).sum(0, dtype=np.uint8)
 
     def __iter__(self) -> Iterator[Value]:
         never, rates = np.flatnonzero(self.counts == 0), self.counts / self.tokens

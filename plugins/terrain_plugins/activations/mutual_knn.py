@@ -65,6 +65,7 @@ def neighbours(layers: Iterable["Tensor"], k: int) -> NDArray[np.int64]:
         # Distances among directions rank as cosines do, and survive float32 where all cosines are near 1.
         centred = directions.sub_(directions.mean(0)).float()
         products = centred @ centred.T
-        distances = (products.diagonal() / 2 - products).fill_diagonal_(np.inf)  # but for a constant a row
-        found.append(np.argpartition(distances.numpy(), k)[:, :k].copy())
+        # The squared distance over −2, but for a constant in each row.
+        nearness = products.sub_(products.diagonal() / 2).fill_diagonal_(-np.inf)
+        found.append(nearness.topk(k, sorted=False).indices.numpy())
     return np.array(found)
