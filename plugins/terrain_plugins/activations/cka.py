@@ -50,7 +50,7 @@ def cka(pairs: LayerPairs, *, shuffles: int = 50) -> Iterator[Value]:
         ahead = ring.take(np.arange(count)[:, None] + steps, mode="wrap")
         entries = kernel.take(places.take(ring[:, None] * count + ahead), axis=0)
         entries[:, 2 * steps == count] *= 0.5**0.5  # half way round, each pair comes twice
-        return torch.fft.rfft(torch.from_numpy(entries), dim=0)
+        return torch.fft.rfft(torch.from_numpy(entries), dim=0).contiguous()
 
     def rotations(first: Order, second: Order) -> NDArray[np.float32]:
         """With the samples on two rings, turning one is a circular correlation: an FFT gives every turn."""
