@@ -14,6 +14,7 @@ import resource
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -108,12 +109,17 @@ def pairs(models: list[str], data: terrain.Samples, clock: Clock) -> None:
     print(f"terrain with 50 shuffles {ours:.1f} s, the script with none {theirs:.1f} s: {theirs / ours:.1f}×")
 
 
-def memory(model: str) -> None:
+def peak_megabytes(model: str, tokens: int) -> float:
     module = terrain.Pretrained(terrain.locate(model)).module().base_model
-    for count in (8, 8, 64):
-        terrain.probe(module, data=(torch.randint(1000, 2000, (2, 512)) for _ in range(count)))
-        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(f"{count * 1024:7,} tokens: peak {megabytes:.0f} MB")
+    terrain.probe(module, data=(torch.randint(1000, 2000, (2, 512)) for _ in range(tokens // 1024)))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def memory(model: str) -> None:
+    """Each size in a process of its own."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for tokens in (2**13, 2**16):
+            print(f"{tokens:7,} tokens: peak {pool.submit(peak_megabytes, model, tokens).result():.0f} MB")
 
 
 def main() -> None:
