@@ -66,7 +66,9 @@ def transformers_model(config: Json) -> tuple[ModelClass, "PreTrainedConfig"]:
     """The class that a config names, or else its type's base model; and the config as transformers holds it."""
     import transformers
 
-    if "pretrained_cfg" in config:
+    if config.get("model_type") == "timm_wrapper" or (
+        "pretrained_cfg" in config and "model_type" not in config
+    ):
         config = _timm_config(config)
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise TerrainError("there is no config.json with a model type that transformers or diffusers knows")

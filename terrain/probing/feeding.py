@@ -103,7 +103,8 @@ class Feeder:
     def _without_head(self) -> nn.Module:
         """A language model's head can be a third of its work."""
         body = getattr(self.model, "base_model", self.model)
-        return self.model if self.wants_logits and self.predicts_text else body
+        takes_the_same = hasattr(body, "main_input_name")  # timm's model inside its wrapper does not
+        return body if takes_the_same and not (self.wants_logits and self.predicts_text) else self.model
 
     def _texts(self, data: Samples, files: Pretrained) -> Iterator[Call]:
         """A batch holds texts of one length, so there is no padding to compute on."""

@@ -1,4 +1,6 @@
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,7 +50,9 @@ def test_captions_of_the_wrong_pictures_are_at_chance(zoo, command):
 
 
 def test_too_few_samples_give_no_verdict(zoo):
-    found = terrain.summary(terrain.probe(zoo / "bert", zoo / "llama", data=["red", "blue"]))["agreement"]
+    summary = terrain.summary(terrain.probe(zoo / "bert", zoo / "llama", data=["red", "blue"]))
+    found = summary["agreement"]
+    assert " ".join(summary["remarks"]).count("it needs four samples") == 1
     assert (found["verdict"], found["reason"]) == (None, "it needs four samples")
 
 
@@ -122,6 +126,13 @@ def test_a_full_card_is_one_line_and_the_same_rows(zoo, command, full_card):
     assert (outcome.json["devices"], outcome.json["fell_back"]) == ({"cpu": 1}, {"CUDA out of memory": 1})
     plain = terrain.probe(zoo / "bert", data=zoo / "texts.txt", device="cpu", out=None)
     assert terrain.read(outcome.json["path"]).table.equals(plain.table)
+
+
+def test_a_model_of_timm_says_what_it_needs(zoo, command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    folder = shutil.copytree(zoo / "vit", Path("tiny"))
+    (folder / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": {}}))
+    assert "pip install timm" in command("probe", folder, "--data", zoo / "images").complaint
 
 
 @pytest.mark.parametrize(

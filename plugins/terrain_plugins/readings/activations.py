@@ -153,7 +153,7 @@ def _as_json(stacks: Iterable[OfStack]) -> list[Json]:
 
 def _is_told(result: Result, gap: Unmeasured, found: Agreement | None) -> bool:
     """Whether the sentence on agreement has said as much: that no layers could be compared, and why."""
-    return found is not None and not found.best and {*gap.metrics} <= {*pair_metrics(result)}
+    return found is not None and found.reason == gap.reason and {*gap.metrics} <= {*pair_metrics(result)}
 
 
 def _by_stack(result: Result, metric: str, statistic: str) -> dict[Stack, list[Row]]:
