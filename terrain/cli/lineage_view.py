@@ -1,12 +1,12 @@
 """Family trees and merges on a terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 from rich.tree import Tree
 
+from terrain.aliases import Json
 from terrain.cli.screen import console, number, table, text
 from terrain.formatting import format_percent
 from terrain.results.readings import conclude
@@ -54,11 +54,11 @@ def _parts(result: Result) -> Iterator[RenderableType]:
         yield text(f"Wrote {result.path}", "dim")
 
 
-def _beside_chance(evidence: Mapping[str, Any]) -> str:
+def _beside_chance(evidence: Json) -> str:
     return f"{evidence['statistic']} {number(evidence['value'])}, chance {number(evidence['chance'])}"
 
 
-def _trees(family: Sequence[str], edges: Sequence[Mapping[str, Any]]) -> Iterator[Tree]:
+def _trees(family: Sequence[str], edges: Sequence[Json]) -> Iterator[Tree]:
     """A merge stands under its main parent."""
     incoming = defaultdict(list)
     for edge in edges:
@@ -79,7 +79,7 @@ def _trees(family: Sequence[str], edges: Sequence[Mapping[str, Any]]) -> Iterato
     return (nodes[name][0] for name in family if not incoming[name])
 
 
-def _layers(merge: Mapping[str, Any]) -> RenderableType:
+def _layers(merge: Json) -> RenderableType:
     rows = []
     for part in merge["layers"]:
         place = (

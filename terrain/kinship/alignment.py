@@ -4,23 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from terrain.kinship.corners import corner, relative_change
+from terrain.kinship.evidence import Step, Steps, collect
 from terrain.kinship.gauges import fold_all, fold_moved_gains, scale_stream
 from terrain.kinship.members import Couple
+from terrain.kinship.pieces import COMPUTED, Piece, rescaled, storage_steps, training_step
 from terrain.kinship.relation import Relation
 from terrain.kinship.spaces import Solver
-from terrain.kinship.steps import (
-    COMPUTED,
-    Piece,
-    Step,
-    Steps,
-    collect,
-    layer_steps,
-    new_layers,
-    rescaled,
-    space_steps,
-    storage_steps,
-    training_step,
-)
+from terrain.kinship.steps import layer_steps, new_layers, space_steps
 from terrain.kinship.transforms import Transform
 from terrain.kinship.vocabulary import Vocabulary
 from terrain.model.layout import Layout
@@ -94,7 +84,8 @@ def align(
     alignment.steps = collect(
         layer_steps(relation),
         space_steps(transforms, names),
-        iter([*rescaling, *storage]),
+        rescaling,
+        storage,
         new_layers(relation),
         training_step([*samples, *_vectors(relation, couples, alignment)], names),
     )

@@ -10,27 +10,22 @@ import numpy as np
 
 from terrain.checkpoint.tensors import Floats
 from terrain.kinship.corners import Corner
+from terrain.kinship.counterparts import blank, counterparts, misplaced, partly_moved, stream_transform
+from terrain.kinship.evidence import Step, Steps, collect, step
 from terrain.kinship.fingerprint import Place
-from terrain.kinship.relation import IN_PLACE, Relation
-from terrain.kinship.sampling import centred_cosine, cosine, unit
-from terrain.kinship.steps import (
+from terrain.kinship.pieces import (
     COMPUTED,
     Piece,
-    Step,
-    Steps,
-    collect,
-    later_models,
-    layer_steps,
-    new_layers,
     rescaled,
     rescaling_step,
-    space_steps,
-    step,
     storage_steps,
     training_step,
     typical_change,
 )
-from terrain.kinship.transforms import Transform, match_stream
+from terrain.kinship.relation import IN_PLACE, Relation
+from terrain.kinship.sampling import centred_cosine, unit
+from terrain.kinship.steps import later_models, layer_steps, new_layers, space_steps
+from terrain.kinship.transforms import Transform
 from terrain.model.sites import Address
 
 _DESCRIBED = 0.03  # the change that eight bits leave in a unit's description
@@ -85,12 +80,12 @@ class Edge:
         """Matrices that are not alike as stored, although no step says why. Heads may be shuffled."""
         if self._moved:
             return 0
-        misplaced = [
+        addresses = [
             at
             for at, a, b in self._counterparts
-            if b and a.shape == b.shape and _misplaced(a, b) and not _blank(a, b)
+            if b and a.shape == b.shape and misplaced(a, b) and not blank(a, b)
         ]
-        return sum(at.layer is not None or not self._moved_tokens for at in misplaced)
+        return sum(at.layer is not None or not self._moved_tokens for at in addresses)
 
     @property
     def remarks(self) -> list[str]:
@@ -101,7 +96,7 @@ class Edge:
         theirs = sum(at.layer is None and each.is_matrix for at, each in self.relation.b.corners.items())
         counts = {
             "not in place": self.unexplained,
-            "zero or not finite in one model": sum(_blank(a, b) for a, b in self._corners),
+            "zero or not finite in one model": sum(blank(a, b) for a, b in self._corners),
         }
         if "trained" not in self.steps:  # training often brings a new head or new tokens
             resized = sum(b is not None and a.shape != b.shape for a, b in ends)
@@ -129,22 +124,11 @@ class Edge:
 
     @cached_property
     def _counterparts(self) -> list[tuple[Address, Corner, Corner | None]]:
-        """Those of one role, in layers that come from each other or outside the layers."""
-        relation, found = self.relation, []
-        theirs = {(Place.of(at), at.kind, at.role, at.expert): c for at, c in relation.b.corners.items()}
-        ends = {(*key[1:],): c for key, c in theirs.items() if key[0].layer is None}
-        for at, mine in relation.a.corners.items():
-            role, place = (at.kind, at.role, at.expert), Place.of(at)
-            if at.layer is None:
-                other = theirs.get((place, *role)) or ends.get(role)
-            else:
-                source = relation.sources.get(place) or relation.sources.get(place._replace(conv=True))
-                # An MLP meets the first of the experts that were made from it.
-                experts = (at.expert, 0 if at.expert is None else None)
-                keys = [(source._replace(conv=place.conv), at.kind, at.role, e) for e in experts if source]
-                other = next(filter(None, map(theirs.get, keys)), None)
-            found.append((at, mine, other))
-        return found
+        return list(counterparts(self.relation))
+
+    @cached_property
+    def _stream(self) -> Transform | None:
+        return stream_transform(self.relation)
 
     @cached_property
     def _moved_tokens(self) -> tuple[Floats, Floats] | None:
@@ -178,21 +162,6 @@ class Edge:
             yield "pruned", step(*evidence, text, self._names[totals[1] < totals[0]])
 
     @cached_property
-    def _stream(self) -> Transform | None:
-        """From the anchors. There are too few of them to give a rotation, but enough to show one."""
-        if (table := self.relation.shared_table) is None:
-            return None
-        a, b = table
-        if a.shape == b.shape and cosine(a, b) > IN_PLACE:
-            return Transform.in_place(a.shape[1], b.shape[1])
-        anchored = [m for m in self.relation.matches if m.frame in ("tokens", "rows")]
-        if not anchored:
-            return None
-        sizes, turned = (a.shape[1], b.shape[1]), np.empty((0, 0), np.float32)
-        found = match_stream(*(np.transpose(vectors - vectors.mean(axis=0)) for vectors in table))
-        return found or Transform(sizes, turned, turned, cosine=median(m.cosine for m in anchored))
-
-    @cached_property
     def _transforms(self) -> list[tuple[str, Transform]]:
         found = [("dimensions of the stream", self._stream)] if self._stream else []
         for match in self.relation.matches:
@@ -216,7 +185,7 @@ class Edge:
         """The corners that can be compared as they are, or with their gains folded in."""
         folded = [rescaled(a, b) for a, b in self._corners]
         # Whatever moved a matrix has moved its bias too, perhaps beyond the corner of another matrix.
-        disguised = self._moved or any(folded) or any(_misplaced(a, b) for a, b in self._corners)
+        disguised = self._moved or any(folded) or any(misplaced(a, b) for a, b in self._corners)
         tokens = self._moved_tokens
         pieces = [Piece(_plain(tokens[0]), _plain(tokens[1]), COMPUTED)] if tokens else []
         for (a, b), fold in zip(self._corners, folded, strict=True):
@@ -224,7 +193,7 @@ class Edge:
                 pieces.append(Piece(replace(a, values=a.folded), replace(b, values=b.folded), COMPUTED))
             elif not a.is_matrix:
                 pieces += [] if disguised else [Piece(a, b)]
-            elif not _misplaced(a, b) and not (self._moved and _partly(a, b)):
+            elif not misplaced(a, b) and not (self._moved and partly_moved(a, b)):
                 pieces.append(Piece(a, b))
         return pieces
 
@@ -247,14 +216,10 @@ class Edge:
     @property
     def _exact_units(self) -> bool:
         """A unit's description stays the same as long as none of its inputs are gone."""
-        shapes = [
-            [
-                side.corners[units.address].shape[1:]
-                for side, units in ((self.relation.a, m.a), (self.relation.b, m.b))
-            ]
-            for m in self.relation.matches
-        ]
-        return bool(shapes) and all(mine == theirs for mine, theirs in shapes)
+        mine, theirs, matches = self.relation.a.corners, self.relation.b.corners, self.relation.matches
+        return bool(matches) and all(
+            mine[m.a.address].shape[1:] == theirs[m.b.address].shape[1:] for m in matches
+        )
 
     @property
     def _unit_changes(self) -> list[float]:
@@ -266,39 +231,6 @@ class Edge:
         coarse = any(c.roundoff is None or c.roundoff > COMPUTED for pair in self._corners for c in pair)
         if self._moved and self._exact_units and not coarse and median(self._unit_changes) > _DESCRIBED:
             yield "trained", step("relative change", self.size, 2**0.5, "the weights changed")
-
-
-def _alike(a: Corner, b: Corner) -> bool:
-    return (
-        np.array_equal(a.values, b.values)
-        or max(cosine(a.values, b.values), cosine(a.folded, b.folded)) > IN_PLACE
-    )
-
-
-def _blank(a: Corner, b: Corner) -> bool:
-    """One of two matrices has no values left. A fingerprint has zeros for those that are not finite."""
-    return a.is_matrix and bool(a.energy) != bool(b.energy)
-
-
-def _misplaced(a: Corner, b: Corner) -> bool:
-    """Two matrices are unlike, or some rows or columns are, among others that are the same."""
-    if not a.is_matrix or np.array_equal(a.values, b.values):
-        return False
-    for cosines in _line_cosines(a, b):
-        cosines = cosines[cosines != 0]  # a pruned line is not a moved one
-        if 10 * np.sum(cosines < IN_PLACE) > len(cosines) and 2 * np.sum(cosines > 0.999) >= len(cosines):
-            return True
-    return not _alike(a, b)
-
-
-def _line_cosines(a: Corner, b: Corner) -> list[Floats]:
-    """Column by column, and row by row."""
-    return [np.sum(unit(a.values, axis) * unit(b.values, axis), axis=axis) for axis in (0, 1)]
-
-
-def _partly(a: Corner, b: Corner) -> bool:
-    """Some rows or columns are in place and others are not, as after a shuffle within small groups."""
-    return any(np.quantile(each, 0.1) < np.median(each) / 2 for each in _line_cosines(a, b))
 
 
 def _plain(values: Floats) -> Corner:

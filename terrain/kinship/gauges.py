@@ -8,9 +8,10 @@ from itertools import islice
 import numpy as np
 
 from terrain.kinship.corners import SIDE, Corner, corner, movable_gain
+from terrain.kinship.evidence import Step, step
 from terrain.kinship.members import Couple
+from terrain.kinship.pieces import rescaled, rescaling_step
 from terrain.kinship.sampling import finite
-from terrain.kinship.steps import Step, rescaled, rescaling_step, step
 from terrain.kinship.transforms import Multiply, Transform
 from terrain.model.sites import Weight
 from terrain.model.views import Scale

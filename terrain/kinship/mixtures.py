@@ -41,7 +41,8 @@ def find_merges(models: Sequence[Fingerprint]) -> tuple[dict[str, Merge], set[tu
                 circular[name] = [models[parent].name for parent in parents]
             continue
         merge = explain(models[child], [models[parent] for parent in parents])
-        if merge["explained"] and merge["nearest"] > 2 * rounding:
+        # A stack is left to `find_stacks`: by these distances, a base passes for one of its partial fine-tunes.
+        if merge["method"] not in (None, "stack") and merge["nearest"] > 2 * rounding:
             merges[name] = merge
             lineage = set().union(*(ancestors[parent] for parent in parents))
             ancestors = {n: own | lineage if child in own else own for n, own in ancestors.items()}

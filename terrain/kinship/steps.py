@@ -1,50 +1,13 @@
-"""Name the steps by which one model was made from another, each with its evidence."""
+"""The steps that show in where a model's layers and units went."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
-import numpy as np
-
-from terrain.checkpoint.tensors import ROUNDOFF
-from terrain.kinship.corners import BFLOAT_GRID, Corner, relative_change
-from terrain.kinship.relation import Evidence, Relation
+from terrain.kinship.evidence import Step, step
+from terrain.kinship.relation import Relation
 from terrain.kinship.transforms import Transform
-
-ORDER = ("reordered", "permuted", "rotated", "rescaled", "pruned", "upcycled", "quantised", "trained")
-COMPUTED = 0.008  # the relative change that a little arithmetic on bfloat16 leaves in a weight
-
-
-class Step(Evidence):
-    """`text` says it in a few words. `made` is the model that the step produced, if the step shows which."""
-
-    text: str
-    made: str | None
-
-
-Steps = dict[str, Step]
-
-
-def step(statistic: str, value: float, chance: float | None, text: str, made: str | None = None) -> Step:
-    return {"statistic": statistic, "value": float(value), "chance": chance, "text": text, "made": made}
-
-
-def collect(*found: Iterator[tuple[str, Step]]) -> Steps:
-    """One entry a step. If two pieces of evidence point opposite ways, the step has no direction."""
-    groups = defaultdict(list)
-    for name, each in (entry for entries in found for entry in entries):
-        groups[name].append(each)
-    steps = {}
-    for name in filter(groups.__contains__, ORDER):
-        made = {each["made"] for each in groups[name]} - {None}
-        steps[name] = groups[name][0].copy()
-        steps[name]["text"] = "; ".join(dict.fromkeys(each["text"] for each in groups[name]))
-        steps[name]["made"] = made.pop() if len(made) == 1 else None
-    return steps
 
 
 def layer_steps(relation: Relation) -> Iterator[tuple[str, Step]]:
@@ -69,10 +32,8 @@ def layer_steps(relation: Relation) -> Iterator[tuple[str, Step]]:
             moved = sum(link[0] != link[1] for link in links)
             yield "reordered", step(*evidence, f"{moved} of {len(links)} layers are in another place")
         if depths[0] != depths[1]:
-            yield (
-                "pruned",
-                step(*evidence, f"{min(depths)} of {max(depths)} layers are left", sides[1 - deep].name),
-            )
+            text = f"{min(depths)} of {max(depths)} layers are left"
+            yield "pruned", step(*evidence, text, sides[1 - deep].name)
     mixed = [m for m in relation.matches if (m.a.address.expert is None) != (m.b.address.expert is None)]
     if mixed and bool(relation.a.experts) != bool(relation.b.experts):
         mixture = max(sides, key=lambda side: side.experts)
@@ -96,12 +57,8 @@ def new_layers(relation: Relation) -> Iterator[tuple[str, Step]]:
         count += len(set(layers[shallow]) - {link[shallow] for link in relation.links})
         total += len(layers[shallow])
     if count and not (relation.a.blocks_left_out or relation.b.blocks_left_out):
-        yield (
-            "trained",
-            step(
-                "share of layers without a source", count / total, 1.0, f"{count} of {total} layers are new"
-            ),
-        )
+        text = f"{count} of {total} layers are new"
+        yield "trained", step("share of layers without a source", count / total, 1.0, text)
 
 
 def space_steps(
@@ -130,149 +87,16 @@ def space_steps(
             "upcycled": (f"{few:,} {units} were copied into {many:,}", names[1 - min(smaller)]),
         }[name]
         cosine, chance = median(each.cosine for each in group), median(each.chance for each in group)
-        yield (
-            name,
-            step(
-                "cosine of a unit with its counterpart",
-                cosine,
-                chance,
-                text,
-                made if len(smaller) == 1 else None,
-            ),
-        )
-
-
-def rescaled(a: Corner, b: Corner) -> bool:
-    """Two matrices are much closer with the gains of the norms before them folded in."""
-    if a.gain is None or b.gain is None or relative_change(a.gain, b.gain) < 0.01:
-        return False
-    return 2 * relative_change(a.folded, b.folded) < relative_change(a.values, b.values)
-
-
-def rescaling_step(found: Sequence[tuple[Corner, Corner]]) -> Iterator[tuple[str, Step]]:
-    """From the matrices that are `rescaled`. Chance is their change as they are stored."""
-    if found:
-        folded = median(relative_change(a.folded, b.folded) for a, b in found)
-        stored = median(relative_change(a.values, b.values) for a, b in found)
-        text = "scale has moved between norms and the matrices after them"
-        yield "rescaled", step("relative change with the gains folded in", folded, stored, text)
-
-
-@dataclass(frozen=True)
-class Piece:
-    """The same part of two models. `slack` is the relative change that aligning them may have caused."""
-
-    a: Corner
-    b: Corner
-    slack: float = 0.0
-
-    @cached_property
-    def change(self) -> float:
-        """Among the values that are left, if one side is sparse."""
-        kept = self.sparse is None or (self.a, self.b)[self.sparse].values != 0
-        return relative_change(self.a.values * kept, self.b.values * kept)
-
-    @cached_property
-    def quantised(self) -> tuple[int, float] | None:
-        """The coarser side, and the relative error that its grid explains. It may be stored as plain floats."""
-        sides = (self.a, self.b)
-        if not self.a.is_matrix or np.array_equal(self.a.values, self.b.values):
-            return None
-        stated = [(side.roundoff or 0.1) if side.coded else 0.0 for side in sides]
-        if stated[0] != stated[1]:
-            return int(stated[1] > stated[0]), 1.5 * math.hypot(*stated)
-        grids = [side.grid for side in sides]
-        if max(grids) > 2.5 * max(min(grids), BFLOAT_GRID):
-            return int(grids[1] > grids[0]), 2.5 * max(grids)
-        return None
-
-    @cached_property
-    def sparse(self) -> int | None:
-        """The side in which single values were set to zero, and not just rounded to it."""
-        zeros = [1 - np.count_nonzero(side.values) / side.values.size for side in (self.a, self.b)]
-        side = int(zeros[1] > zeros[0])
-        rounded = self.quantised is not None and self.quantised[0] == side
-        thinned = self.a.is_matrix and 0.05 + min(zeros) < max(zeros) < 0.99
-        return side if thinned and not rounded else None
-
-    @property
-    def trained(self) -> bool:
-        if self.change <= self.slack + (self.quantised[1] if self.quantised else 0):
-            return False
-        rounding = ROUNDOFF["bfloat16"] * np.abs(self.a.values) + 2.0**-24
-        return not np.all(np.abs(self.a.values - self.b.values) <= 1.01 * rounding)
-
-
-def storage_steps(pieces: Sequence[Piece], names: tuple[str, str]) -> Iterator[tuple[str, Step]]:
-    """From single values that were rounded, or set to zero."""
-    matrices = [piece for piece in pieces if piece.a.is_matrix]
-    for side, name in enumerate(names):
-        rounded = [piece for piece in matrices if piece.quantised and piece.quantised[0] == side]
-        if 10 * len(rounded) > len(matrices):
-            error = median(piece.change for piece in rounded)
-            coded = (corner for piece in rounded if (corner := (piece.a, piece.b)[side]).coded)
-            kind = next((corner.dtype for corner in coded), "floats on a coarse grid")
-            text = f"the matrices are stored as {kind}"
-            yield "quantised", step("relative change", error, math.sqrt(2), text, name)
-        thinned = [(piece.a, piece.b)[side].values for piece in matrices if piece.sparse == side]
-        if 10 * len(thinned) > len(matrices):
-            zeros = median(float(np.mean(values == 0)) for values in thinned)
-            yield "pruned", step("share of zeros", zeros, 0.0, f"{zeros:.0%} of the values are zero", name)
-
-
-def training_step(pieces: Sequence[Piece], names: tuple[str, str]) -> Iterator[tuple[str, Step]]:
-    """From the change that nothing else explains."""
-    if not (changed := [piece for piece in pieces if piece.trained]):
-        return
-    text, made = "the weights changed", None
-    if rank := _low_rank(changed):
-        text, made = f"the change has rank {rank}", dict(enumerate(names)).get(_grown(changed))
-    size = typical_change([piece for piece in changed if piece.a.is_matrix] or changed)
-    yield "trained", step("relative change", size, math.sqrt(2), text, made)
-
-
-def typical_change(pieces: Sequence[Piece]) -> float:
-    """The root mean square."""
-    return math.sqrt(sum(piece.change**2 for piece in pieces) / max(len(pieces), 1))
+        made = made if len(smaller) == 1 else None
+        yield name, step("cosine of a unit with its counterpart", cosine, chance, text, made)
 
 
 def later_models(steps: Mapping[str, Step], names: tuple[str, str]) -> dict[str, str]:
     """The models that the steps point to, each with the first that does. If both are, they are siblings."""
     if "pruned" in steps and not steps["pruned"]["made"]:  # each has lost something that the other has
         return dict.fromkeys(names, "pruned")
-    return {made: name for name, each in reversed([*steps.items()]) if (made := each["made"])}
-
-
-def _low_rank(changed: Sequence[Piece]) -> int | None:
-    """The rank of a merged LoRA, which leaves all vectors alone and stands well clear of rounding."""
-    if not all(piece.a.is_matrix and not piece.slack and not piece.quantised for piece in changed):
-        return None
-    ranks = []
-    for piece in changed[:: max(1, len(changed) // 6)]:
-        before, after = piece.a.values.astype(np.float64), piece.b.values
-        sigma = np.linalg.svd(after - before, compute_uv=False)
-        heaviest = sum(np.linalg.norm(before, axis=axis).max() for axis in (0, 1))
-        noise = 0.6 * max(piece.a.roundoff or 0, piece.b.roundoff or 0, 1e-6) * heaviest
-        ranks.append(int(np.count_nonzero(sigma > noise)))
-        if 4 * ranks[-1] > 3 * len(sigma) or sigma[0] < 3 * noise:
-            return None
-    return max(ranks)
-
-
-def _grown(changed: Sequence[Piece]) -> int:
-    """The side that an update was added to, or −1 if that is unclear.
-
-    Low rank alone has no direction, since B − A has the rank of A − B. But an update is nearly at right angles
-    to the weights that it is added to, so the squared norm grows by its own.
-    """
-    growth = update = variance = 0.0
-    for piece in changed:
-        a, b = piece.a, piece.b
-        values = len(a.values) * math.prod(a.shape[1:])
-        own = float(np.mean(np.square(b.values - a.values))) * values / (a.energy or 1)
-        growth += (b.energy - a.energy) / (a.energy or 1)
-        update += own
-        variance += 4 * own / values
-    clear = 2 * abs(growth) * update / (variance or 1) > 3  # the log of the odds between the two directions
-    fits = abs(abs(growth) - update) < 0.5 * update + 2 * math.sqrt(variance)
-    return int(growth > 0) if clear and fits else -1
+    later: dict[str, str] = {}
+    for name, each in steps.items():
+        if each["made"]:
+            later.setdefault(each["made"], name)
+    return later

@@ -2,10 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from terrain.checkpoint.tensors import Floats
 from terrain.kinship.sampling import Indices, unit
@@ -25,8 +23,8 @@ class Transform:
     """
 
     sizes: tuple[int, int]
-    a: NDArray[Any]
-    b: NDArray[Any]
+    a: np.ndarray
+    b: np.ndarray
     factors: Floats | None = None
     cosine: float = 1.0
     chance: float = 0.0
@@ -82,10 +80,11 @@ class Multiply(View):
         return self.axis > 0
 
 
-def match_units(a: Floats, b: Floats) -> Transform | None:
+def match_units(a: Floats, b: Floats, least: float | None = None) -> Transform | None:
     """Pair the rows of two descriptions, whatever their signs. None if most have no counterpart.
 
     Every unit of the smaller side gets a partner, even a poor one, so that no change is left out of sight.
+    Moved units need a median cosine of `least`, by default a third of the way from chance to 1.
     """
     sizes, (a, b) = (len(a), len(b)), (unit(_levelled(each)) for each in (a, b))
     chance = min(math.sqrt(2 * math.log(2 * max(sizes)) / a.shape[1]), 0.9)
@@ -102,7 +101,7 @@ def match_units(a: Floats, b: Floats) -> Transform | None:
         first = _assign(b, a)
         first, second = np.sort(first), np.argsort(first)
     cosine = float(np.median(np.abs(np.sum(a[first] * b[second], axis=1))))
-    if cosine < (0.2 if np.array_equal(first, second) else (1 + 2 * chance) / 3):
+    if cosine < (0.2 if np.array_equal(first, second) else least or (1 + 2 * chance) / 3):
         return None
     larger, kept = (a, first) if sizes[0] > sizes[1] else (b, second)
     spare = np.delete(larger, kept, axis=0)
@@ -112,9 +111,9 @@ def match_units(a: Floats, b: Floats) -> Transform | None:
     return Transform(sizes, first, second, cosine=cosine, chance=chance, copied=copied)
 
 
-def match_stream(a: Floats, b: Floats) -> Transform | None:
+def match_stream(a: Floats, b: Floats, least: float | None = None) -> Transform | None:
     """From `[coordinates, items]`: an order with signs, or None if coordinates have no counterparts."""
-    found = match_units(a, b)
+    found = match_units(a, b, least)
     if found is None:
         return None
     signs = np.sign(np.sum(a[found.a] * b[found.b], axis=1))

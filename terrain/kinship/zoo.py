@@ -1,21 +1,24 @@
 """Sort models into families, and give each family its tree."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, islice
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from terrain.aliases import Json
 from terrain.formatting import format_number, format_percent
 from terrain.kinship.edges import Edge
+from terrain.kinship.evidence import Evidence, Steps
 from terrain.kinship.fingerprint import Fingerprint
 from terrain.kinship.merges import Merge
 from terrain.kinship.mixtures import find_merges
-from terrain.kinship.relation import Evidence, Relation
-from terrain.kinship.steps import Steps
+from terrain.kinship.relation import Relation
+from terrain.kinship.stacks import find_stacks, layer_shares
 from terrain.kinship.tree import cheapest_tree
+from terrain.kinship.twins import twins
 
 _NEIGHBOURS = 12  # of each model, that are measured before the tree is drawn
 _UNMEASURED, _AGAINST, _ROOT = 10.0, 50.0, 100.0  # as costs, where a relative change is at most 2
@@ -60,7 +63,7 @@ class Zoo:
             pair["remarks"] = edge.remarks
         return pair
 
-    def survey(self, advance: Callable[[float], None] = lambda pairs: None) -> dict[str, Any]:
+    def survey(self, advance: Callable[[float], None] = lambda pairs: None) -> Json:
         """The families, their trees and merges, and the pairs that are neither related nor plainly apart."""
         homes = {model.name: [model] for model in self.models}
         others = []
@@ -82,26 +85,22 @@ class Zoo:
         unrelated = (
             self.pair(a, b) for a, b in combinations(self.models, 2) if homes[a.name] is not homes[b.name]
         )
-        nearest = max((p["evidence"] for p in unrelated), key=lambda each: each["value"], default=None)
+        signs = (pair["evidence"] for pair in unrelated if not pair["same_start"])
+        nearest = max(signs, key=lambda each: each["value"], default=None)
         return {
             "families": families,
             "edges": edges,
             "merges": merges,
-            "same_start": [{"models": n, "evidence": p["same_start"]} for n, p in apart if p["same_start"]],
+            "same_start": [
+                {"models": n, "evidence": p["same_start"]} for n, p in apart if p["related"] is False
+            ],
             "undecided": [{"models": n, "reason": p["reason"]} for n, p in apart if p["related"] is None],
             "nearest_strangers": nearest,
         }
 
-    def _tree(self, members: list[Fingerprint]) -> tuple[list[str], list[dict[str, Any]], list[Merge]]:
+    def _tree(self, members: list[Fingerprint]) -> tuple[list[str], list[Json], list[Merge]]:
         """The names with each parent before its children, the edges in that order, and the merges."""
-        shapes = defaultdict(list)
-        for model in members:
-            shapes[model.flat.shapes].append(model)
-        merges: dict[str, Merge] = {}
-        barred: set[tuple[str, str]] = set()
-        for group in shapes.values():
-            found, more = find_merges(group)
-            merges, barred = merges | found, barred | more
+        merges, barred = _merges(members)
         self._measure_neighbours(members)
         parents = self._parents(members, merges, barred)
         children = defaultdict(list)
@@ -115,17 +114,23 @@ class Zoo:
             above, model = waiting.pop()
             order.append(model.name)
             if merge := merges.get(model.name):
-                weights = sorted(merge["coefficients"].items(), key=lambda entry: -entry[1])
-                text = "merge of " + ", ".join(
-                    f"{format_number(weight)} × {name}" for name, weight in weights
-                )
-                edges += [
-                    self._edge(by_name[name], model, weight) | {"text": text} for name, weight in weights
-                ]
+                edges += self._merge_edges(merge, by_name)
             elif above:
                 edges.append(self._edge(above, model))
             waiting += [(model, child) for child in children[model.name][::-1]]
         return order, edges, [merges[name] for name in order if name in merges]
+
+    def _merge_edges(self, merge: Merge, models: Mapping[str, Fingerprint]) -> list[Json]:
+        """The main parent's first."""
+        weights = _weights(merge)
+        if merge["method"] == "stack":
+            shares = (f"{format_percent(share)} from {name}" for name, share in weights.items())
+            text = f"stack of layers, {', '.join(shares)}"
+        else:
+            terms = (f"{format_number(weight)} × {name}" for name, weight in weights.items())
+            text = f"merge of {', '.join(terms)}"
+        child = models[merge["model"]]
+        return [self._edge(models[name], child, weight) | {"text": text} for name, weight in weights.items()]
 
     def _parents(
         self, members: Sequence[Fingerprint], merges: dict[str, Merge], barred: set[tuple[str, str]]
@@ -164,8 +169,6 @@ class Zoo:
         # A quantised model is an unlikely parent of one that is not, even where a disguise hides the step.
         coarse = np.array([model.coarse for model in members])
         against = coarse[:, None] & ~coarse
-        for parent, child in barred:
-            against[numbers[parent], numbers[child]] = True
         for (i, a), (j, b) in combinations(enumerate(members), 2):
             if (pair := self.pair(a, b))["related"]:
                 size = pair.get("size", _UNMEASURED)
@@ -179,14 +182,15 @@ class Zoo:
         remoteness = np.where(sizes < _UNMEASURED, sizes, 1).mean(axis=1)
         costs = sizes + _AGAINST * against + 1e-4 * remoteness[:, None]
         roots = _ROOT + 1e-2 * remoteness
+        for parent, child in barred:
+            costs[numbers[parent], numbers[child]] = np.inf
         for name, merge in merges.items():
+            main_parent = next(iter(_weights(merge)))
             costs[:, numbers[name]], roots[numbers[name]] = np.inf, 10 * _ROOT
-            costs[
-                numbers[max(merge["coefficients"], key=merge["coefficients"].__getitem__)], numbers[name]
-            ] = 0
+            costs[numbers[main_parent], numbers[name]] = 0
         return np.pad(np.vstack([roots, costs]), ((0, 0), (1, 0)), constant_values=np.inf)
 
-    def _edge(self, parent: Fingerprint, child: Fingerprint, weight: float | None = None) -> dict[str, Any]:
+    def _edge(self, parent: Fingerprint, child: Fingerprint, weight: float | None = None) -> Json:
         pair = self.measured(parent, child)
         later = pair["later"] if weight is None else {child.name: "merge"}
         direction = None if parent.name in later else later.get(child.name)
@@ -204,19 +208,40 @@ class Zoo:
         }
 
 
+def _merges(members: Sequence[Fingerprint]) -> tuple[dict[str, Merge], set[tuple[str, str]]]:
+    """The merges and stacks by name, and the pairs (merge, model) that cannot be an edge."""
+    shapes = defaultdict(list)
+    for model in members:
+        shapes[model.flat.shapes].append(model)
+    merges = find_stacks(members)
+    barred = {(name, parent) for name, stack in merges.items() for parent in stack["coefficients"]}
+    for group in shapes.values():
+        found, more = find_merges(group)
+        merges, barred = found | merges, barred | more
+    return merges, barred
+
+
+def _weights(merge: Merge) -> dict[str, float]:
+    """Of its parents, the largest first."""
+    weights = layer_shares(merge) if merge["method"] == "stack" else merge["coefficients"]
+    return dict(sorted(weights.items(), key=lambda entry: -entry[1]))
+
+
 def _text(pair: Pair) -> str:
     parts = [", ".join(pair["steps"])] if pair["steps"] else []
     if pair["size"] and {"trained", "quantised"} & pair["steps"].keys():
         parts.append(f"{format_percent(pair['size'])} change")
     parts += pair.get("remarks", ())
-    return "; ".join(parts) or "the same wherever sampled" + (", up to rounding" if pair["size"] else "")
+    if parts:
+        return "; ".join(parts)
+    return "the same wherever sampled" + (", up to rounding" if pair["size"] else "")
 
 
 def _first_look(a: Fingerprint, b: Fingerprint) -> Pair:
     """Most relatives have the same shapes and differ little, which one subtraction shows."""
     if a.flat.shapes == b.flat.shapes and a.blocks and b.blocks and not (a.gap or b.gap):
         changes = a.flat.changes(b.flat)
-        if changes.max() < _SLIGHT and a.flat.varied:
+        if changes.max() < _SLIGHT and a.flat.varied and not twins(a, b):
             size = float(np.sqrt(np.mean(changes**2)))
             evidence = Evidence(statistic="cosine of the matrices", value=1 - size**2 / 2, chance=0.0)
             reason = "the matrices are alike as they are stored"

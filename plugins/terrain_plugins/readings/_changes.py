@@ -2,9 +2,8 @@
 
 from collections import Counter
 from statistics import fmean, median
-from typing import Any
 
-from terrain import Result, Row, format_percent, measured
+from terrain import Json, Result, Row, format_percent, measured
 
 HALF_PRECISION = 1.01 * 2.0**-8  # the most that rounding to 16 bits moves a value
 ARITHMETIC = 1e-6  # what float32 sums leave, as when a LoRA is merged and taken out again
@@ -46,7 +45,7 @@ def quantised(result: Result, changed: list[Row]) -> bool:
     return bool(excess) and median(excess) <= QUANTISED and max(excess) <= 2 * QUANTISED
 
 
-def changes(result: Result, changed: list[Row]) -> list[dict[str, Any]]:
+def changes(result: Result, changed: list[Row]) -> list[Json]:
     """For the JSON, the most changed first. A change that has no size has a note, and leads."""
     ranks = {row.address: row for row in measured(result, "delta", "rank")}
     errors = {row.address: row.value for row in measured(result, "delta", "quantisation_error")}
@@ -67,7 +66,7 @@ def changes(result: Result, changed: list[Row]) -> list[dict[str, Any]]:
     return sorted(found, key=lambda change: -(change["relative_change"] or float("inf")))
 
 
-def describe_changes(result: Result, found: list[dict[str, Any]]) -> list[str]:
+def describe_changes(result: Result, found: list[Json]) -> list[str]:
     if not found:
         return []
     pairs = Counter(len(result.shape(row)) > 1 for row in result.rows("delta", "changed_share"))
@@ -101,7 +100,7 @@ def describe_changes(result: Result, found: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def describe_errors(found: list[dict[str, Any]]) -> list[str]:
+def describe_errors(found: list[Json]) -> list[str]:
     errors = [change["relative_change"] for change in found]
     worst = ", ".join(
         f"{change['tensor']} {format_percent(change['relative_change'])}" for change in found[:3]

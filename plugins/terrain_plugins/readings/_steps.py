@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
-from terrain import Result, Row, format_number, measured
+from terrain import Json, Result, Row, format_number, measured
 
-Steps = dict[str, dict[str, Any]]
+Steps = dict[str, Json]
 DISGUISES = {"reordered", "permuted", "rotated", "rescaled"}
 _AS_CHANCE = 0.9  # of the change between two unrelated matrices
 
@@ -71,5 +70,5 @@ def _resized(row: Row) -> bool:
     return "shapes differ" in (row.note or "")
 
 
-def _step(size: float, text: str) -> dict[str, Any]:
+def _step(size: float, text: str) -> Json:
     return {"statistic": "relative change", "value": size, "chance": math.sqrt(2), "text": text, "made": None}

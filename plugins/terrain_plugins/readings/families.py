@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
-from terrain import Conclusions, Result, format_number, format_percent, reading
+from terrain import Conclusions, Json, Result, format_number, format_percent, reading
 
 METHODS = {
     "linear": "a linear merge",
@@ -41,7 +40,7 @@ def families(result: Result) -> Conclusions | None:
     return Conclusions(remarks)
 
 
-def _answer(found: dict[str, Any]) -> Iterator[str]:
+def _answer(found: Json) -> Iterator[str]:
     if "families" not in found:
         return
     names, groups = [model["name"] for model in found["models"]], found["families"]
@@ -56,7 +55,7 @@ def _answer(found: dict[str, Any]) -> Iterator[str]:
         yield line + (f", and {alone} without a relative found." if alone else ".")
 
 
-def _merge(merge: dict[str, Any]) -> Iterator[str]:
+def _merge(merge: Json) -> Iterator[str]:
     residual, rounding = format_percent(merge["residual"]), format_percent(merge["rounding"])
     terms = " + ".join(f"{format_number(c)} × {name}" for name, c in merge["coefficients"].items())
     terms = terms.replace("+ -", "− ").replace("+ −", "− ")

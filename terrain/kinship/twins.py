@@ -1,0 +1,112 @@
+"""Tell two trainings from one seed from a model and its descendant.
+
+Both pairs have weights in common. A descendant also keeps what its ancestor had learned, whereas twins share the
+random start, and only as much of the learning as that start decides.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from terrain.checkpoint.tensors import Floats
+from terrain.kinship.evidence import Evidence
+from terrain.kinship.fingerprint import Fingerprint
+from terrain.kinship.sampling import cosine
+from terrain.kinship.units import FEWEST
+
+# Shares of the less trained model's learning that the other has too. docs/lineage.md has what trainings give.
+_INHERITED, _APART = 0.85, 0.6
+_YOUNG = 0.1  # how far the gains are from 1, in rms, while the initialisation may still dominate the matrices
+_SAMPLE = 16  # gains or matrices
+_SPREADS = 5
+
+
+class Twins(NamedTuple):
+    """Two models whose likeness may be just their initialisation. If not `sure`, the weights cannot tell."""
+
+    sure: bool
+    evidence: Evidence
+
+
+def twins(a: Fingerprint, b: Fingerprint) -> Twins | None:
+    """Of two models that are alike. None if more than a random start joins them."""
+    if a.flat.shapes != b.flat.shapes or (a.run and a.run == b.run):
+        return None
+    gains = list(islice(_gains(a, b), _SAMPLE))
+    trained = [(x, y) for x, y in gains if x.min() < x.max() or y.min() < y.max()]
+    kept = _kept_of_gains(trained) if trained else _kept_of_structure(_matrices(a, b))
+    if kept >= _INHERITED:
+        return None
+    matrices = _matrices(a, b)
+    cosines = [cosine(x, y) for x, y in matrices]
+    in_place = bool(cosines) and np.quantile(cosines, 0.15) > 0.15
+    # Noise, rounding and pruning change a model too, but they leave no structure.
+    if not in_place or _structure([x - y for x, y in matrices]) * math.sqrt(len(matrices)) < _SPREADS:
+        return None
+    # Long training wears away the start along with the learning, so the start explains only a greater likeness.
+    sure = kept < min(_APART, median(cosines))
+    return Twins(
+        sure, {"statistic": "median cosine of the matrices", "value": median(cosines), "chance": 0.0}
+    )
+
+
+def _gains(a: Fingerprint, b: Fingerprint) -> Iterator[tuple[Floats, Floats]]:
+    """The vectors that are positive throughout. They start at 1, so all their variation was learned."""
+    for address, mine in a.corners.items():
+        theirs = None if mine.is_matrix else b.corners.get(address)
+        if theirs and theirs.shape == mine.shape and mine.values.size >= FEWEST and mine.values.min() > 0:
+            yield mine.values[0], theirs.values[0]
+
+
+def _kept_of_gains(gains: list[tuple[Floats, Floats]]) -> float:
+    """The slope of one model's gains on those that have moved less: 1 if it was trained on from there."""
+    slopes = []
+    for mine, theirs in gains:
+        both = np.stack([mine, theirs]) - 1
+        if np.square(both).mean(axis=1).max() < _YOUNG**2:
+            both -= both.mean(axis=1, keepdims=True)
+            gram = both @ both.T
+            least = gram.diagonal().min()
+            # An untrained model is the start itself.
+            slopes.append(float(gram[0, 1] / least) if least else 1.0)
+    # Not half of them, since a batch norm's variances are positive too.
+    return median(slopes) if 3 * len(slopes) >= len(gains) else 1.0
+
+
+def _kept_of_structure(matrices: list[tuple[Floats, Floats]]) -> float:
+    """The same slope where no gains were trained, from the squared size of what is not random in the matrices."""
+    if not matrices or any(_structure([pair[side] for pair in matrices]) < 3 for side in (0, 1)):
+        return 1.0
+    slopes = []
+    for x, y in matrices:
+        mine, theirs, apart = (math.sqrt(abs(_cycles(each))) for each in (x, y, x - y))
+        slopes.append((mine + theirs - apart) / (2 * min(mine, theirs) or 1))
+    return median(slopes)
+
+
+def _matrices(a: Fingerprint, b: Fingerprint) -> list[tuple[Floats, Floats]]:
+    shared = [
+        at for at, corner in a.matrices.items() if at in b.matrices and min(corner.values.shape) >= FEWEST
+    ]
+    chosen = shared[:: max(1, len(shared) // _SAMPLE)]
+    return [(a.matrices[at].values, b.matrices[at].values) for at in chosen]
+
+
+def _structure(matrices: list[Floats]) -> float:
+    """How far the median matrix is from one with independent values, in standard deviations of those."""
+    spreads = (2 * each.size * float(np.square(each).mean(dtype=np.float64)) ** 2 for each in matrices)
+    return median(
+        _cycles(each) / spread if spread else 0.0 for each, spread in zip(matrices, spreads, strict=True)
+    )
+
+
+def _cycles(values: Floats) -> float:
+    """The sum of the singular values' fourth powers, less all that independent values of any law would give."""
+    values = values.astype(np.float64)
+    squares = np.square(values)
+    lines = sum(np.square(squares.sum(axis=axis)).sum() for axis in (0, 1))
+    return float(np.square(values @ values.T).sum() - lines + np.square(squares).sum())
