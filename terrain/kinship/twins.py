@@ -20,6 +20,7 @@ from terrain.kinship.units import FEWEST
 
 # Shares of the less trained model's learning that the other has too. docs/lineage.md has what trainings give.
 _INHERITED, _APART = 0.85, 0.6
+_LOPSIDED = 2  # times as far as the other's, that one model's gains have moved
 _YOUNG = 0.1  # how far the gains are from 1, in rms, while the initialisation may still dominate the matrices
 _SAMPLE = 16  # gains or matrices
 _SPREADS = 5
@@ -38,8 +39,10 @@ def twins(a: Fingerprint, b: Fingerprint) -> Twins | None:
         return None
     gains = list(islice(_gains(a, b), _SAMPLE))
     trained = [(x, y) for x, y in gains if x.min() < x.max() or y.min() < y.max()]
-    kept = _kept_of_gains(trained) if trained else _kept_of_structure(_matrices(a, b))
-    if kept >= _INHERITED:
+    kept, gap = _kept_of_gains(trained) if trained else (_kept_of_structure(_matrices(a, b)), 1.0)
+    # Where one model has learned far more, its later learning blurs the slope, and wears away the earlier.
+    lopsided = gap > _LOPSIDED
+    if kept >= (1 if lopsided else _INHERITED):
         return None
     matrices = _matrices(a, b)
     cosines = [cosine(x, y) for x, y in matrices]
@@ -48,7 +51,7 @@ def twins(a: Fingerprint, b: Fingerprint) -> Twins | None:
     if not in_place or _structure([x - y for x, y in matrices]) * math.sqrt(len(matrices)) < _SPREADS:
         return None
     # Long training wears away the start along with the learning, so the start explains only a greater likeness.
-    sure = kept < min(_APART, median(cosines))
+    sure = not lopsided and kept < min(_APART, median(cosines))
     return Twins(
         sure, {"statistic": "median cosine of the matrices", "value": median(cosines), "chance": 0.0}
     )
@@ -62,19 +65,23 @@ def _gains(a: Fingerprint, b: Fingerprint) -> Iterator[tuple[Floats, Floats]]:
             yield mine.values[0], theirs.values[0]
 
 
-def _kept_of_gains(gains: list[tuple[Floats, Floats]]) -> float:
-    """The slope of one model's gains on those that have moved less: 1 if it was trained on from there."""
-    slopes = []
+def _kept_of_gains(gains: list[tuple[Floats, Floats]]) -> tuple[float, float]:
+    """The slope of one model's gains on those that have moved less, and how many times as far they have moved.
+
+    The slope is 1 if the one was trained on from the other.
+    """
+    slopes, gaps = [], []
     for mine, theirs in gains:
         both = np.stack([mine, theirs]) - 1
         if np.square(both).mean(axis=1).max() < _YOUNG**2:
             both -= both.mean(axis=1, keepdims=True)
             gram = both @ both.T
-            least = gram.diagonal().min()
+            least, most = sorted(gram.diagonal().tolist())
             # An untrained model is the start itself.
-            slopes.append(float(gram[0, 1] / least) if least else 1.0)
+            slopes.append(float(gram[0, 1]) / least if least else 1.0)
+            gaps.append(math.sqrt(most / least) if least else 1.0)
     # Not half of them, since a batch norm's variances are positive too.
-    return median(slopes) if 3 * len(slopes) >= len(gains) else 1.0
+    return (median(slopes), median(gaps)) if 3 * len(slopes) >= len(gains) else (1.0, 1.0)
 
 
 def _kept_of_structure(matrices: list[tuple[Floats, Floats]]) -> float:

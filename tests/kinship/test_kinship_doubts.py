@@ -109,3 +109,18 @@ def test_a_full_change_near_the_rounding_noise_does_not_read_as_low_rank():
     )
     remarks = terrain.summary(terrain.compare(*folders, metrics="delta", out=None))["remarks"]
     assert any("true rank may be far higher" in remark for remark in remarks)
+
+
+@pytest.mark.parametrize("noise", [0.75, 1.0, 1.25])
+def test_heavy_training_behind_a_shuffle_is_not_called_unrelated(noise):
+    found = traced(d.shuffled(d.tuned(BASE, noise)))
+    assert found["related"] is not False
+    assert all(set(each["steps"]) == {"permuted", "trained"} for each in found["edges"])
+
+
+@pytest.mark.parametrize(("size", "text"), [(1, "trained; "), (3, "1 matrix is not in place")])
+def test_a_large_update_to_the_table_of_a_narrow_model_is_no_rotation(size, text):
+    base = d.keep_stream(BASE, np.arange(32))
+    update = size * 0.05 / 2 * gaussian(d.TOKENS, 4) @ gaussian(4, 32, seed=1)
+    assert edge(base | {d.TABLE: base[d.TABLE] + update}, base)["text"].startswith(text)
+    assert list(terrain.summary(terrain.compare("a", "b", metrics="delta", out=None))["steps"]) == ["trained"]

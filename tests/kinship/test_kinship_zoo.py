@@ -81,6 +81,29 @@ def test_a_sum_of_task_vectors_has_three_parents(scale):
     )
 
 
+@pytest.mark.parametrize(
+    ("layers", "shares"),
+    [
+        ([(CHAT, 0), (CHAT, 1), (CHAT, 2), (CODE, 3)], {"chat": 0.75, "code": 0.25}),
+        ([(CHAT, 0), (CHAT, 1), (CHAT, 2), (CODE, 1), (CODE, 2), (CODE, 3)], {"chat": 0.5, "code": 0.5}),
+    ],
+)
+def test_a_stack_in_a_folder_hangs_from_the_models_that_gave_its_layers(layers, shares):
+    d.write("zoo/stack", d.stacked(*layers), ml_dtypes.bfloat16)
+    found = terrain.lineage(zoo(["base", "chat", "code", "code-int4", "maths"])).metadata
+    assert [(merge["model"], merge["method"]) for merge in found["merges"]] == [("stack", "stack")]
+    own = {parent: edge for (parent, child), edge in edges(found).items() if child == "stack"}
+    assert {parent: edge["weight"] for parent, edge in own.items()} == shares
+    assert all(edge["text"].startswith("stack of layers") and not edge["steps"] for edge in own.values())
+
+
+def test_a_base_is_no_stack_of_two_models_that_were_each_tuned_in_part():
+    for name, layer in (("low", ".0."), ("high", ".3.")):
+        tuned = BASE | {key: w for key, w in CHAT.items() if layer in key}
+        d.write(f"zoo/{name}", tuned, ml_dtypes.bfloat16)
+    assert terrain.lineage(zoo(["base"])).metadata["merges"] == []
+
+
 def test_step_numbers_order_the_checkpoints_of_a_run():
     weights = BASE
     for step in (500, 1000, 1500):
