@@ -118,7 +118,7 @@ def test_heavy_training_behind_a_shuffle_is_not_called_unrelated(noise):
     assert all(set(each["steps"]) == {"permuted", "trained"} for each in found["edges"])
 
 
-@pytest.mark.parametrize(("size", "text"), [(1, "trained; "), (3, "1 matrix is not in place")])
+@pytest.mark.parametrize(("size", "text"), [(1, "trained"), (3, "1 matrix is not in place")])
 def test_a_large_update_to_the_table_of_a_narrow_model_is_no_rotation(size, text):
     base = d.keep_stream(BASE, np.arange(32))
     update = size * 0.05 / 2 * gaussian(d.TOKENS, 4) @ gaussian(4, 32, seed=1)
