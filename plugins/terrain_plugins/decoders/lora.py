@@ -120,6 +120,10 @@ class _Adapted:
                 raise TerrainError(f"{group.key} updates {name}, which is missing")
             update.apply(checkpoint, self.own[name], twins[self.own[name]])
         kept = {key: name for name, key in self.own.items()}
+        tables = (key for key, name in kept.items() if _TABLE.search(name))
+        if any(".modules_to_save." in key and twins[key] == [key] for key in tables):
+            # The adapter's own copy of a table or head is tied to nothing, whatever the base's config says.
+            checkpoint.config = checkpoint.config | {"tie_word_embeddings": False}
         for key in [key for key in checkpoint.tensors if key not in kept]:
             checkpoint.set_aside(key, "part of an adapter: merged if it is active, or replaced by it")
         checkpoint.names |= {key: name for key, name in kept.items() if name != key}
