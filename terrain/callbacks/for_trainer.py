@@ -2,7 +2,7 @@
 
 import inspect
 from copy import copy
-from typing import TypedDict, Unpack
+from typing import cast
 
 import torch
 from transformers import (
@@ -18,13 +18,6 @@ from transformers import (
 from terrain.callbacks.tracker import Tracker
 
 
-class _Given(TypedDict, total=False):
-    """What is used of the keyword arguments that a Trainer gives its callbacks."""
-
-    model: torch.nn.Module
-    logs: dict[str, float]
-
-
 class TrainerHooks(TrainerCallback):
     """Measures at the start, every so many steps, and at the last step."""
 
@@ -34,39 +27,38 @@ class TrainerHooks(TrainerCallback):
         tracker.log = self._log
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Unpack[_Given]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
         self._trainer = _calling_trainer()
         self.tracker.begin(args.output_dir or ".")
 
     def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Unpack[_Given]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
         """Only the run's first step is due here. By now every logger is set up, in whatever order they stand."""
         self._step(state, control, given["model"], force=False)
 
     def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Unpack[_Given]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
         self._step(state, control, given["model"], force=control.should_training_stop)
 
     def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Unpack[_Given]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
-        self.tracker.note_loss(state.global_step, given["logs"].get("loss"))
+        logs = cast(dict[str, float], given["logs"])
+        self.tracker.note_loss(state.global_step, logs.get("loss"))
 
     def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Unpack[_Given]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
         self.tracker.close()
         self._trainer = None
 
-    def _step(
-        self, state: TrainerState, control: TrainerControl, model: torch.nn.Module, force: bool
-    ) -> None:
+    def _step(self, state: TrainerState, control: TrainerControl, model: object, force: bool) -> None:
         # Under FSDP, callbacks are given the module inside the wrapper that holds the shards.
         model = self._trainer.model if self._trainer else model
-        self.tracker.step(model, state.global_step, force=force)
+        self.tracker.step(cast(torch.nn.Module, model), state.global_step, force=force)
         control.should_training_stop |= self.tracker.should_stop
 
     def _log(self, scalars: dict[str, float], step: int) -> None:

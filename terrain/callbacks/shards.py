@@ -19,7 +19,7 @@ from terrain.callbacks.ranks import failing_together, is_writer
 State = dict[str, torch.Tensor]
 Part = Callable[[], State]  # some whole weights, which last until the next part is gathered
 _WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
-_BUFFERS = 2  # of the size of what is gathered: one to receive it, and one to put it in order
+_BUFFERS = 3  # of the size of what is gathered: to receive it, to put it in order, and for the part before
 
 
 def is_sharded(model: torch.nn.Module) -> bool:

@@ -199,7 +199,7 @@ class Tracker:
         for plugin, cause in (result.failures | conclusions.failures).items():
             self._tell(f"the {plugin}: {cause}", step)
         if news := [finding for finding in conclusions.findings if finding.step == step]:
-            first, more = news[0], f" And {len(news) - 1} more findings." if news[1:] else ""
+            first, more = news[0], f" And {len(news) - 1} more findings." if len(news) > 1 else ""
             LOGGER.warning(
                 "terrain, step %s: %s", step, plain(f"{first.tensor} ({first.kind}): {first.text}{more}")
             )

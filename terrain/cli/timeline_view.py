@@ -98,7 +98,7 @@ def _medians(result: Result, key: tuple[str, str], steps: Sequence[int]) -> list
 
 def _ending(result: Result, conclusions: Conclusions) -> Iterator[Text]:
     if findings := conclusions.findings:
-        yield text(f"{len(findings):,} finding{'s' if findings[1:] else ''}:", "bold yellow")
+        yield text(f"{len(findings):,} finding{'s' if len(findings) > 1 else ''}:", "bold yellow")
         yield from _by_step(findings)
     # Notices are shown as for one model, less the line that says that there are no findings.
     rest = finding_lines(result, replace(conclusions, findings=[]), everything=False)
@@ -118,7 +118,7 @@ def _by_step(findings: Sequence[Finding]) -> Iterator[Text]:
         yield text(f"! {when}{kind}:", "bold yellow")
         for finding in group[:_NAMED]:
             yield text(f"  {finding.tensor}: ", "yellow") + text(finding.text, "default")
-        if group[_NAMED:]:
+        if len(group) > _NAMED:
             yield text(f"  And {len(group) - _NAMED:,} more, listed by --json.", "dim")
     if later := Counter(f.kind for group in list(groups.values())[_MOST_GROUPS:] for f in group):
         yield text(f"! Later: {', '.join(f'{n:,} {kind}' for kind, n in later.items())}", "yellow")

@@ -21,7 +21,7 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
     """Sort rows into groups.
 
     Args:
-        rows: Any.
+        rows: Of any statistics.
         key: Gives a row's group.
 
     Returns:

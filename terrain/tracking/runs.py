@@ -63,7 +63,7 @@ class Run:
         """In order of step, and then of writing. Those whose step is unknown come last."""
         text = os.fspath(self.given[0])
         path = Path(os.path.abspath(os.path.expanduser(text)))
-        if self.given[1:]:
+        if len(self.given) > 1:
             found = self._listed()
         elif not path.exists() and re.search(r"@.*[*?[]", text):
             found = self._revisions(text)

@@ -85,7 +85,7 @@ def require_one_run(run: Path, steps: Mapping[Path, int]) -> None:
     if folders[1:] and not (versions and firsts == sorted(set(firsts))):
         names = ", ".join(folder.relative_to(run).as_posix() for folder in folders[:4])
         raise TerrainError(
-            f"{run} holds several runs: {names}{', …' if folders[4:] else ''}. Name one of them"
+            f"{run} holds several runs: {names}{', …' if len(folders) > 4 else ''}. Name one of them"
         )
 
 

@@ -149,7 +149,7 @@ def _looked_at(result: Result) -> list[str]:
 def _answer(result: Result, findings: Sequence[Finding]) -> str:
     steps = [step["step"] for step in result.metadata["steps"]]
     if not findings:
-        span = f"from step {steps[0]:,} to {steps[-1]:,}" if steps[1:] else f"at step {steps[0]:,}"
+        span = f"from step {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else f"at step {steps[0]:,}"
         return f"Not checked in full {span}." if result.failures else f"No sign of trouble {span}."
     first = findings[0]
     others = len({f.tensor for f in findings if (f.step, f.kind) == (first.step, first.kind)}) - 1

@@ -87,7 +87,7 @@ def _curves(lines: Sequence[Json], findings: Sequence[Finding]) -> Iterator[Line
 
 
 def _named(findings: Sequence[Finding]) -> str:
-    more = f", and {len(findings) - 1} more" if findings[1:] else ""
+    more = f", and {len(findings) - 1} more" if len(findings) > 1 else ""
     return f"{findings[0]['kind']} in {findings[0]['tensor']}{more}"
 
 
