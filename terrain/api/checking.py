@@ -127,8 +127,8 @@ def _under_head(tied: Model, other: Model) -> list[tuple[Address, Address]]:
 
 
 def _listed(names: Names) -> list[str]:
-    entries = [names] if isinstance(names, str) else names or ()
-    return [part.strip() for entry in entries for part in entry.split(",") if part.strip()]
+    entries = [names] if isinstance(names, str) else names
+    return [part.strip() for entry in entries or () for part in entry.split(",") if part.strip()]
 
 
 def ignored_kinds(names: Names) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 import click
 
@@ -12,7 +12,19 @@ from terrain.cli.errors import complain, explained
 from terrain.errors import TerrainError
 
 if TYPE_CHECKING:
+    from terrain.api.keywords import Keywords, ReadingKeywords
     from terrain.results.result import Result
+
+    class _Checking(Keywords, total=False):
+        against: str | None
+        only_changed: str | None
+        ignore: tuple[str, ...]
+        strict: bool
+
+    class _Comparing(Keywords, total=False):
+        stacks: tuple[str, ...]
+        base: str | None
+
 
 BAD_INPUT, PLUGIN_FAILED, FINDINGS = 1, 3, 4
 
@@ -27,7 +39,7 @@ BAD_INPUT, PLUGIN_FAILED, FINDINGS = 1, 3, 4
 @options.as_json
 @options.source
 @options.computing(device="cpu")
-def check(models: tuple[str, ...], as_json: bool, **rest: Any) -> None:
+def check(models: tuple[str, ...], as_json: bool, **rest: "Unpack[_Checking]") -> None:
     """Is a model broken? Reads each weight once, and exits with status 4 on a finding."""
     from terrain.cli.findings_view import print_check
 
@@ -45,7 +57,7 @@ def profile(
     fail_on_findings: bool,
     as_json: bool,
     show: str | None,
-    **rest: Any,
+    **rest: "Unpack[Keywords]",
 ) -> None:
     """Measure models, and write profiles/<name>.parquet.
 
@@ -59,11 +71,10 @@ def profile(
 
     if len(models) > 1 and names_a_file(rest["out"]):
         raise TerrainError("several profiles do not fit in one file; give --out a folder")
-    Options.of(terrain.profile, rest).choose_metrics(
-        PROFILE_SCOPES, "profile"
-    )  # a bad option is reported once
-    if fail_on_findings and rest["metrics"]:  # a gate has to look
-        rest["metrics"] = [rest["metrics"], *(choice.name for choice in check_metrics("tensor"))]
+    # A bad option is reported once, and not for each model.
+    Options.of(terrain.profile, rest).choose_metrics(PROFILE_SCOPES, "profile")
+    if fail_on_findings and isinstance(chosen := rest["metrics"], str) and chosen:  # a gate has to look
+        rest["metrics"] = [chosen, *(choice.name for choice in check_metrics("tensor"))]
     _each(
         models,
         lambda model: terrain.profile(model, untrained=untrained, **rest),
@@ -81,7 +92,11 @@ def profile(
 @options.fail_on_findings
 @options.measuring
 def compare(
-    models: tuple[str, ...], fail_on_findings: bool, as_json: bool, show: str | None, **rest: Any
+    models: tuple[str, ...],
+    fail_on_findings: bool,
+    as_json: bool,
+    show: str | None,
+    **rest: "Unpack[_Comparing]",
 ) -> None:
     """Compare every two models, and write profiles/<a>--<b>.parquet.
 
@@ -107,7 +122,7 @@ def compare(
 @click.option("--all", "everything", is_flag=True, help="List every weight, and not one line for each role.")
 @options.as_json
 @options.source
-def inspect(model: str, everything: bool, as_json: bool, **rest: Any) -> None:
+def inspect(model: str, everything: bool, as_json: bool, **rest: "Unpack[ReadingKeywords]") -> None:
     """Show a model's sites, heads and skipped tensors, from its headers."""
     from terrain.cli.layout_view import layout_data, print_layout
 
@@ -176,6 +191,9 @@ def finish(results: Sequence["Result"], complete: bool, fail_on_findings: bool) 
         for plugin, cause in (result.failures | conclude(result).failures).items():
             complain(f"{result.name}: the {plugin} failed, and the other results are kept: {cause}")
             failed = True
-    found = fail_on_findings and not failed and any(result.findings for result in results)
-    status = BAD_INPUT if not complete else PLUGIN_FAILED if failed else FINDINGS if found else 0
-    click.get_current_context().exit(status)
+    context = click.get_current_context()
+    if not complete:
+        context.exit(BAD_INPUT)
+    if failed:
+        context.exit(PLUGIN_FAILED)
+    context.exit(FINDINGS if fail_on_findings and any(result.findings for result in results) else 0)

@@ -26,7 +26,7 @@ def print_check(result: Result) -> None:
 def finding_lines(result: Result, conclusions: Conclusions, everything: bool) -> Iterator[Text]:
     findings, checked = conclusions.findings, " ".join(conclusions.checked)
     if findings:
-        yield text(f"{len(findings):,} finding{'s' if findings[1:] else ''}:", "bold yellow")
+        yield text(f"{len(findings):,} finding{'s' if len(findings) > 1 else ''}:", "bold yellow")
         yield from _listed(findings, "!", "findings", None if everything else _MOST_FINDINGS)
     elif result.failures or conclusions.failures:
         yield text("Not checked in full, since a plugin failed.", "bold yellow")

@@ -55,7 +55,7 @@ def print_odd_ones(results: Sequence[Result], found: Sequence[Sequence[OddOne]])
         if departures:
             top = departures[0]
             own, others = beside(top["value"], top["chance"]), beside(top["others"], top["others_chance"])
-            more = f"; {len(departures) - 1} more in --json" if departures[1:] else ""
+            more = f"; {len(departures) - 1} more in --json" if len(departures) > 1 else ""
             where = f"{title((top['metric'], top['statistic']))} of {top['place']}"
             screen.print(text(f"{result.name}: {where} is {own}, and the others' {others}{more}."))
     if any(found):

@@ -83,7 +83,8 @@ def _tables(result: Result, keys: Sequence[Key], everything: bool, width: int) -
         yield _table(result, columns, label, everything)
     for key in (key for columns, _ in tables for key in columns):
         statistic = result.statistics[key]
-        yield text(f"{title(key)}{' (median)' * statistic.is_skewed}: {statistic.meaning}", "dim")
+        centre = " (median)" if statistic.is_skewed else ""
+        yield text(f"{title(key)}{centre}: {statistic.meaning}", "dim")
         notes = {row.note for row in measured(result, *key)}
         if len(notes) == 1 and None not in notes:  # it qualifies the whole column
             yield text(f"  Note: {notes.pop()}", "dim")
@@ -100,8 +101,8 @@ def where_stored(result: Result) -> Iterator[Text]:
 
 def named_statistics(result: Result, show: str) -> list[Key]:
     names = {name: key for key in result.statistics for name in (".".join(key), key[1])}
-    for name in set(show.split(",")) - names.keys():
-        raise unknown("statistic", name, names)
+    if strangers := set(show.split(",")) - names.keys():
+        raise unknown("statistic", min(strangers), names)
     return [names[name] for name in show.split(",")]
 
 
