@@ -78,3 +78,13 @@ def test_the_screen_says_what_takes_a_base(command):
     alone = command("check", "m")
     assert alone.status == 0 and "may show only with --against" in " ".join(alone.out.split())
     assert command("check", "m", "--against", "base").status == 4
+
+
+def test_a_trained_table_times_the_root_of_its_width_does_not_pass_for_a_fresh_one():
+    heavy_tailed = gaussian(200, 64) ** 3 / 4
+    assert checked(rescaled("_proj", 0.4) | {TABLE: heavy_tailed}) == [("stray scale", TABLE)]
+
+
+def test_a_table_ten_times_off_is_a_notice():
+    summary = terrain.summary(terrain.check(saved("m", rescaled(TABLE, 0.1))))
+    assert not summary["findings"] and [notice["tensor"] for notice in summary["notices"]] == [TABLE]

@@ -10,6 +10,7 @@ from terrain_plugins.readings._tensors import Notice, Tensors
 
 JUMP = 3  # times the neighbours' scale, for a matrix
 NORM_JUMP = 10
+LARGE_BIAS = 0.5  # an rms
 UPDATE_JUMP = 30  # the layers of a LoRA learn at very different rates
 STEPS = 8  # times the usual change from one layer to the next
 CERTAIN = 30  # a jump that no unevenness explains
@@ -29,6 +30,15 @@ def out_of_scale(tensors: Tensors) -> Iterator[Finding]:
         yield (Notice if mild else Finding)("stray layer", row.tensor, text)
     if not update:
         yield from _stray_norms(tensors, scales)
+        yield from _stray_biases(tensors, scales)
+
+
+def _stray_biases(tensors: Tensors, scales: dict[Row, float]) -> Iterator[Finding]:
+    """Biases start at zero, so a small one means nothing, however it compares."""
+    biases = [row for row in scales if row.layer is not None and tensors.is_bias(row)]
+    for row, gap in _strays(biases, scales, NORM_JUMP):
+        if gap > 0 and scales[row] > math.log(LARGE_BIAS):
+            yield Finding("stray layer", row.tensor, f"it is {times(gap)} than in the layers beside it.")
 
 
 def _stray_norms(tensors: Tensors, scales: dict[Row, float]) -> Iterator[Finding]:

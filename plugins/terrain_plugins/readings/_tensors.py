@@ -15,6 +15,7 @@ _LOOKUP = re.compile(
 _TABLE = re.compile(r"(^|\.)(wte|wpe|shared)\.weight$")  # names of tables that do not say so
 _NORM = re.compile(r"norm|(^|[._])(ln|bn)", re.I)
 _NOT_TOKENS = re.compile(r"pos|time|temporal|type|segment|wpe|rel|mask|cls|class|quer|register|col|row", re.I)
+_SCORES = re.compile(r"(^|[._])(w?q|w?k|query|key|w?qkv|kv|c_attn|in_proj)([._]|$)", re.I)
 _STATISTIC = re.compile(r"running_|moving_|\.(mean|var)$|freq|cluster_size|embed_(avg|sum)|window|filters")
 
 
@@ -32,6 +33,7 @@ class Tensors:
             if metric == "health"
         }
         self._offset_gains = set(self.model.get("offset_gains", ()))
+        self._plain_gains = set(self.model.get("plain_gains", ()))
 
     def rows(self, statistic: str) -> list[Row]:
         return measured(self.result, "health", statistic)
@@ -74,6 +76,19 @@ class Tensors:
         """A norm's, stored less one."""
         return row.tensor in self._offset_gains
 
+    def is_plain_gain(self, row: Row) -> bool:
+        """A norm's, which an adapter knows to be stored as it is used."""
+        return row.tensor in self._plain_gains
+
+    def is_bias(self, row: Row) -> bool:
+        """Not Q's or K's, which the softmax leaves free to stay at zero or to drift far."""
+        named = row.tensor.endswith((".bias", ".beta")) and not _SCORES.search(row.role)
+        return named and not self.is_matrix(row)
+
+    def is_variance(self, row: Row) -> bool:
+        """A batch norm's running one."""
+        return row.tensor.endswith(("running_var", "moving_variance"))
+
     def is_statistic(self, row: Row) -> bool:
         """Gathered from data or computed, and not trained, so of any scale."""
         return bool(_STATISTIC.search(row.tensor))
@@ -86,4 +101,4 @@ def _is_embedding(row: Row) -> bool:
 def listed(noun: str, indices: Sequence[int]) -> str:
     if len(indices) == 1:
         return f"{noun} {indices[0]}"
-    return f"{len(indices)} {noun}s ({', '.join(map(str, indices[:4]))}{', …' if indices[4:] else ''})"
+    return f"{len(indices)} {noun}s ({', '.join(map(str, indices[:4]))}{', …' if len(indices) > 4 else ''})"

@@ -9,6 +9,7 @@ from terrain import Finding, Row, grouped, measured
 from terrain_plugins.readings._tensors import BLOCK_ROLES, SMALLEST_SIDE, Notice, Tensors, listed
 
 COLLAPSE = 0.1  # of the effective rank that chance gives
+REPEATED = 0.45  # of a table, which may be padded
 FEW_LEVELS = 1.5  # a matrix whose peak is lower holds little but signs, and shares its moments with any other
 
 
@@ -69,7 +70,18 @@ def duplicated_neurons(tensors: Tensors) -> Iterator[Finding]:
             zeros = set(result.values(idle[row.address]) if row.address in idle else ())
             if copies := [int(index) for index in result.values(row) if index not in zeros]:
                 text = f"an earlier neuron is repeated by {listed('neuron', copies)}, adding nothing new."
-                yield _gravity(row)("duplicated neurons", row.tensor, text)
+                outputs, inputs = result.shape(row)[:2]
+                all_alike = len(copies) == outputs - 1 and inputs > 1  # a depthwise blur is so by design
+                yield (Finding if all_alike else _gravity(row))("duplicated neurons", row.tensor, text)
+
+
+def repeated_tokens(tensors: Tensors) -> Iterator[Finding]:
+    """Unused tokens may share a row. Half of a table does where one shard was saved for all."""
+    for row in tensors.rows("duplicate_rows"):
+        share = (row.value or 0) - (tensors.value("idle_rows", row) or 0)
+        if share > REPEATED and tensors.is_table(row) and tensors.result.shape(row)[1] >= SMALLEST_SIDE:
+            text = f"{share:.0%} of its rows repeat an earlier one, so those tokens cannot be told apart."
+            yield Finding("duplicated tokens", row.tensor, text)
 
 
 def copies(tensors: Tensors) -> Iterator[Finding]:

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 
 from terrain import Conclusions, Finding, Json, Result, Row, grouped, reading
-from terrain_plugins.readings import _against, _levels, _scales, _units
+from terrain_plugins.readings import _against, _levels, _scales, _units, _vectors
 from terrain_plugins.readings._tensors import Notice, Tensors
 
 FLOAT16_MAX = 65504
 OUTLIER = 2000  # times a usual value; healthy models reach 700
 SPIKE = 100  # the same, for one value that outweighs all the others together
+FLAT = 1.7  # a peak under the √3 of uniform noise
 BATCH_NORM_EPSILON = 1e-5
 SHARD = 1 / 8  # of a tensor
 SHORTEST_RUN = 16
@@ -26,11 +28,15 @@ def findings(result: Result) -> Conclusions | None:
         return None
     tensors = Tensors(result)
     found = [*header_faults(tensors.model), *extreme_values(tensors), *zeros(tensors)]
+    if misread := list(wrong_type(tensors)):  # which explains all that the values could show
+        return Conclusions(findings=[*found, *misread], checked=_looked_at(result))
     found += _unexplained(_scales.out_of_scale(tensors), found)
     if not tensors.model["update"]:  # a LoRA has low rank and idle rows by design
         found += _unexplained(_levels.off_level(tensors), found)
         found += _unexplained((finding for check in _units.CHECKS for finding in check(tensors)), found)
         found += _unexplained([*zero_blocks(tensors), *negative_variances(tensors)], found)
+        found += _unexplained((finding for check in _vectors.CHECKS for finding in check(tensors)), found)
+        found += _unexplained(_units.repeated_tokens(tensors), found)
     conclusions = Conclusions(checked=_looked_at(result))
     if "against" in result.metadata:
         found += _unexplained(_against.departures(result), found)
@@ -109,6 +115,17 @@ def extreme_values(tensors: Tensors) -> Iterator[Finding]:
             yield Finding("outlier", row.tensor, text)
 
 
+def wrong_type(tensors: Tensors) -> Iterator[Finding]:
+    """Read as float16, any usual bfloat16 value is near 1 or −1. A binary or ternary model has a table too."""
+    rows = [row for row in tensors.rows("rms") if row.value and tensors.is_matrix(row)]
+    peaks = [tensors.value("peak", row) or 0 for row in rows]
+    largest = max((tensors.value("max_abs", row) or 0 for row in rows), default=0)
+    near_one = 1 < largest < 4 and all((row.value or 0) > 0.25 for row in rows)
+    if near_one and len(peaks) > 3 and 1.01 < median(peaks) < FLAT and max(peaks) < 2 * FLAT:
+        text = "nearly all of their values are near ±1, as when bfloat16 bytes are labelled float16."
+        yield Finding("wrong type", "the weights", text)
+
+
 def _is_outlier(tensors: Tensors, row: Row, largest: float, peak: float) -> bool:
     if tensors.is_statistic(row):
         return False
@@ -128,6 +145,14 @@ def zeros(tensors: Tensors) -> Iterator[Finding]:
             yield Finding("zero", row.tensor, "this update is all zeros: it was never trained, or not saved.")
         elif tensors.is_table(row):
             yield Finding("zero", row.tensor, "it is all zeros, so every token is alike to it.")
+        elif row.role == "position" and row.tensor.endswith(".weight") and _is_trained(tensors):
+            yield Finding(
+                "zero", row.tensor, "it is all zeros in a trained model, so positions are alike to it."
+            )
+        elif tensors.is_variance(row):
+            yield Finding(
+                "zero", row.tensor, "it is all zeros, so its batch norm divides by next to nothing."
+            )
         elif row.tensor in by_design:
             yield Notice(
                 "zero", row.tensor, "it is all zeros like most gains here, which may be stored less one."
@@ -145,14 +170,20 @@ def _is_untrained(tensors: Tensors) -> bool:
     return len(gains) > 2 and all(row.value == tensors.value("minimum", row) == 1 for row in gains)
 
 
+def _is_trained(tensors: Tensors) -> bool:
+    gains = [row for row in tensors.rows("max_abs") if tensors.is_plain_gain(row)]
+    return any(row.value != tensors.value("minimum", row) for row in gains)
+
+
 def _zero_by_design(tensors: Tensors) -> set[str]:
     """The gains that no adapter knows, if most of their sort are zero: many models start so, and add one."""
     if "plain_gains" not in tensors.model:
         return set()
-    plain = set(tensors.model["plain_gains"])
     gains = [row for row in tensors.rows("max_abs") if tensors.is_gain(row) or tensors.is_offset_gain(row)]
     found: set[str] = set()
-    for rows in grouped([row for row in gains if row.tensor not in plain], tensors.is_named_norm).values():
+    for rows in grouped(
+        [row for row in gains if not tensors.is_plain_gain(row)], tensors.is_named_norm
+    ).values():
         zero = [row.tensor for row in rows if row.value == 0]
         if len(zero) > max(2, len(rows) / 2):
             found.update(zero)
@@ -180,6 +211,6 @@ def zero_blocks(tensors: Tensors) -> Iterator[Finding]:
 def negative_variances(tensors: Tensors) -> Iterator[Finding]:
     """Merging by differences, or extrapolating, can leave them in a batch norm."""
     for row in tensors.rows("minimum"):
-        if row.tensor.endswith(("running_var", "moving_variance")) and (row.value or 0) < -BATCH_NORM_EPSILON:
+        if tensors.is_variance(row) and (row.value or 0) < -BATCH_NORM_EPSILON:
             text = f"it has a variance of {row.value:.3g}, whose root is NaN."
             yield Finding("negative variance", row.tensor, text)
