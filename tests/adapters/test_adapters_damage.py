@@ -29,6 +29,8 @@ def test_damage_to_any_one_tensor_is_named(family, tmp_path):
     def damage(rng):
         key, change = rng.choice(keys), rng.choice(list(DAMAGE.values()))
         changed = {name: w for name, w in (weights | {key: change(weights[key])}).items() if w is not None}
+        if key not in changed:  # a tied tensor is not lost while it stands under its other name
+            changed = {name: w for name, w in changed.items() if w.data_ptr() != weights[key].data_ptr()}
         broken = written(tmp_path / "broken", changed, config)
         assert key in {finding.tensor for finding in terrain.check(broken, against=base).findings}
         summary = terrain.summary(
