@@ -60,7 +60,7 @@ def main() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool holds on to what is freed
     # Or Python spends a tenth of a second on collecting what the exit frees anyway.
     atexit.register(gc.freeze)
-    gc.set_threshold(50_000)  # a large model has a million rows, which every full collection would walk
+    gc.set_threshold(300_000)  # more than the imports make; a collection would also walk a large model's rows
     sys.setswitchinterval(2e-4)  # a worker back from LAPACK would wait 5 ms for one that is running Python
     try:
         status = cli.main(standalone_mode=False)

@@ -75,15 +75,23 @@ class Flat:
 
 
 def corner(weight: Weight, side: int = SIDE) -> Corner:
-    values, gain = finite(weight.read(slice(side) if weight.is_matrix else slice(None))), None
-    energy = float(np.square(values).sum(dtype=np.float64))
-    if weight.is_matrix:
-        values = values.reshape(len(values), -1)[:, :side]
-        if factor := movable_gain(weight):
-            gain = finite(factor.read().ravel()[:side])
-    else:
-        values = values.reshape(1, -1)[:, : 4 * side]
+    return _corner(weight, side, _leading_gain(weight, side))
+
+
+def _corner(weight: Weight, side: int, gain: Floats | None) -> Corner:
+    values = weight.read(slice(side) if weight.is_matrix else slice(None))
+    if values.dtype != np.float32 or not (energy := float(np.vdot(values, values))) < 1e30:
+        values = finite(values)
+        energy = float(np.square(values).sum(dtype=np.float64))
+    values = (
+        values.reshape(len(values), -1)[:, :side] if weight.is_matrix else values.ravel()[None, : 4 * side]
+    )
     return Corner(weight.shape, weight.stored.dtype, weight.stored.roundoff, values.copy(), energy, gain)
+
+
+def _leading_gain(weight: Weight, side: int) -> Floats | None:
+    factor = movable_gain(weight)
+    return finite(factor.read().ravel()[:side]) if factor else None
 
 
 def movable_gain(weight: Weight) -> Weight | None:
@@ -95,12 +103,17 @@ def movable_gain(weight: Weight) -> Weight | None:
 
 
 def corners(weights: Iterable[tuple[Address, Weight]], side: int = SIDE) -> dict[Address, Corner]:
-    found = dict(weights)
-    parts = (
-        part for w in found.values() for part in (w[:side] if w.is_matrix else w, movable_gain(w)) if part
-    )
-    with reading_ahead(span for part in parts if not part.stored.at_hand for span in part.spans()):
-        return {address: corner(weight, side) for address, weight in found.items()}
+    listed = dict(weights)
+    distant = (weight for weight in listed.values() if not weight.stored.at_hand)
+    parts = (part for w in distant for part in (w[:side] if w.is_matrix else w, movable_gain(w)) if part)
+    found: dict[Address, Corner] = {}
+    known, gain = None, None  # neighbours often read one norm
+    with reading_ahead(span for part in parts for span in part.spans()):
+        for address, weight in listed.items():
+            if (factor := movable_gain(weight)) is not known:
+                known, gain = factor, _leading_gain(weight, side)
+            found[address] = _corner(weight, side, gain)
+    return found
 
 
 def relative_change(a: Floats, b: Floats) -> float:
@@ -116,8 +129,12 @@ def collisions(values: Floats) -> float:
     For bell-shaped values it is also about the relative error of rounding them to that grid.
     """
     shares = [0.0]
-    for run in (values[:, :32], values.T[:, :32]):  # a grid may belong to a row or to a column
-        equal = int(np.count_nonzero((run[:, :, None] == run[:, None, :]) & (run != 0)[:, None, :]))
-        if (repeats := equal - int(np.count_nonzero(run))) >= 40:  # fewer could be chance
-            shares.append(repeats / (run.size * (run.shape[1] - 1)))
+    values = np.where(values == 0, np.nan, values)
+    for run in (values.T[:32], values[:32]):  # a grid may belong to a row or to a column
+        twice = np.concatenate([run, run]).ravel()
+        step = run.shape[1] * twice.itemsize
+        # Each neighbour in turn, as one long comparison, which is ten times as quick as many short ones.
+        turned = np.ndarray((len(run) - 1, run.size), twice.dtype, twice, step, (step, twice.itemsize))
+        if (repeats := np.count_nonzero(turned == twice[: run.size])) >= 40:  # fewer could be chance
+            shares.append(float(repeats / turned.size))
     return max(shares)

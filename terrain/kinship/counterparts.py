@@ -12,13 +12,11 @@ from terrain.kinship.corners import Corner
 from terrain.kinship.fingerprint import Place
 from terrain.kinship.matching import ANCHORED
 from terrain.kinship.relation import IN_PLACE, Relation
-from terrain.kinship.sampling import cosine, unit
+from terrain.kinship.sampling import cosine
 from terrain.kinship.transforms import Transform, match_stream
 from terrain.model.sites import Address
 
-_ANGLES = (
-    0.2  # the correlation that the angles between anchors keep, in tables whose order could still be found
-)
+_ANGLES = 0.2  # the correlation of the angles between anchors, in tables whose order could still be found
 
 
 def counterparts(relation: Relation) -> Iterator[tuple[Address, Corner, Corner | None]]:
@@ -62,13 +60,6 @@ def stream_transform(relation: Relation) -> Transform | None:
     return Transform(sizes, unknown, unknown, cosine=median(match.cosine for match in anchored))
 
 
-def _alike(a: Corner, b: Corner) -> bool:
-    return (
-        np.array_equal(a.values, b.values)
-        or max(cosine(a.values, b.values), cosine(a.folded, b.folded)) > IN_PLACE
-    )
-
-
 def blank(a: Corner, b: Corner) -> bool:
     """One of two matrices has no values left. A fingerprint has zeros for those that are not finite."""
     return a.is_matrix and bool(a.energy) != bool(b.energy)
@@ -79,15 +70,18 @@ def misplaced(a: Corner, b: Corner) -> bool:
     if not a.is_matrix or np.array_equal(a.values, b.values):
         return False
     for cosines in _line_cosines(a, b):
-        cosines = cosines[cosines != 0]  # a pruned line is not a moved one
-        if 10 * np.sum(cosines < IN_PLACE) > len(cosines) and 2 * np.sum(cosines > 0.999) >= len(cosines):
+        lines = np.count_nonzero(cosines)  # a pruned line is not a moved one
+        same = np.count_nonzero(cosines > 0.999)
+        if 2 * same >= lines and 10 * np.count_nonzero(cosines[cosines != 0] < IN_PLACE) > lines:
             return True
-    return not _alike(a, b)
+    return cosine(a.values, b.values) <= IN_PLACE and cosine(a.folded, b.folded) <= IN_PLACE
 
 
-def _line_cosines(a: Corner, b: Corner) -> list[Floats]:
+def _line_cosines(a: Corner, b: Corner) -> Iterator[Floats]:
     """Column by column, and row by row."""
-    return [np.sum(unit(a.values, axis) * unit(b.values, axis), axis=axis) for axis in (0, 1)]
+    for x, y in ((a.values.T, b.values.T), (a.values, b.values)):
+        lengths = np.sqrt(np.vecdot(x, x)) * np.sqrt(np.vecdot(y, y))
+        yield np.vecdot(x, y) / np.maximum(lengths, 1e-37)
 
 
 def partly_moved(a: Corner, b: Corner) -> bool:

@@ -44,7 +44,7 @@ class Edge:
             space_steps(self._transforms, self._names),
             self._token_order(),
             self._lost_heads(),
-            rescaling_step([(a, b) for a, b in self._corners if rescaled(a, b)]),
+            rescaling_step(list(self._rescaled.values())),
             storage_steps(self._pieces, self._names),
             training_step([*self._pieces, *self._disguised], self._names),
             self._trained_units(),
@@ -80,11 +80,7 @@ class Edge:
         """Matrices that are not alike as stored, although no step says why. Heads may be shuffled."""
         if self._moved:
             return 0
-        addresses = [
-            at
-            for at, a, b in self._counterparts
-            if b and a.shape == b.shape and misplaced(a, b) and not blank(a, b)
-        ]
+        addresses = [at for at, (a, b) in self._corners.items() if at in self._misplaced and not blank(a, b)]
         return sum(at.layer is not None or not self._moved_tokens for at in addresses)
 
     @property
@@ -96,7 +92,7 @@ class Edge:
         theirs = sum(at.layer is None and each.is_matrix for at, each in self.relation.b.corners.items())
         counts = {
             "not in place": self.unexplained,
-            "zero or not finite in one model": sum(blank(a, b) for a, b in self._corners),
+            "zero or not finite in one model": sum(blank(a, b) for a, b in self._corners.values()),
         }
         if "trained" not in self.steps:  # training often brings a new head or new tokens
             resized = sum(b is not None and a.shape != b.shape for a, b in ends)
@@ -118,9 +114,17 @@ class Edge:
         return self.relation.a.name, self.relation.b.name
 
     @cached_property
-    def _corners(self) -> list[tuple[Corner, Corner]]:
+    def _corners(self) -> dict[Address, tuple[Corner, Corner]]:
         """The counterparts that have one shape."""
-        return [(a, b) for _, a, b in self._counterparts if b and a.shape == b.shape]
+        return {at: (a, b) for at, a, b in self._counterparts if b and a.shape == b.shape}
+
+    @cached_property
+    def _misplaced(self) -> set[Address]:
+        return {at for at, pair in self._corners.items() if misplaced(*pair)}
+
+    @cached_property
+    def _rescaled(self) -> dict[Address, tuple[Corner, Corner]]:
+        return {at: pair for at, pair in self._corners.items() if rescaled(*pair)}
 
     @cached_property
     def _counterparts(self) -> list[tuple[Address, Corner, Corner | None]]:
@@ -183,17 +187,16 @@ class Edge:
     @cached_property
     def _pieces(self) -> list[Piece]:
         """The corners that can be compared as they are, or with their gains folded in."""
-        folded = [rescaled(a, b) for a, b in self._corners]
         # Whatever moved a matrix has moved its bias too, perhaps beyond the corner of another matrix.
-        disguised = self._moved or any(folded) or any(misplaced(a, b) for a, b in self._corners)
+        disguised = self._moved or self._rescaled or self._misplaced
         tokens = self._moved_tokens
         pieces = [Piece(_plain(tokens[0]), _plain(tokens[1]), COMPUTED)] if tokens else []
-        for (a, b), fold in zip(self._corners, folded, strict=True):
-            if fold:
+        for at, (a, b) in self._corners.items():
+            if at in self._rescaled:
                 pieces.append(Piece(replace(a, values=a.folded), replace(b, values=b.folded), COMPUTED))
             elif not a.is_matrix:
                 pieces += [] if disguised else [Piece(a, b)]
-            elif not misplaced(a, b) and not (self._moved and partly_moved(a, b)):
+            elif at not in self._misplaced and not (self._moved and partly_moved(a, b)):
                 pieces.append(Piece(a, b))
         return pieces
 
@@ -228,7 +231,9 @@ class Edge:
 
     def _trained_units(self) -> Iterator[tuple[str, Step]]:
         """Where a disguise leaves no corner to compare."""
-        coarse = any(c.roundoff is None or c.roundoff > COMPUTED for pair in self._corners for c in pair)
+        coarse = any(
+            c.roundoff is None or c.roundoff > COMPUTED for pair in self._corners.values() for c in pair
+        )
         if self._moved and self._exact_units and not coarse and median(self._unit_changes) > _DESCRIBED:
             yield "trained", step("relative change", self.size, 2**0.5, "the weights changed")
 

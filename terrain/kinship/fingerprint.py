@@ -130,7 +130,7 @@ def fingerprint(model: Model, budget: int | None = BUDGET) -> Fingerprint:
     """Read a model's MLPs or convolutions once, and the corner of every other weight."""
     model.require_values()
     layout, everything = model.layout, [] if model.update else blocks(model.layout)
-    chosen, tokens = _within(everything, budget), vocabulary(model)
+    chosen, tokens = _within(everything, budget), vocabulary(model, enough=4 * ANCHORS)
 
     @cache
     def anchors(component: str | None, stream: Space | None, width: int) -> dict[str, Anchors]:
@@ -163,12 +163,11 @@ def fingerprint(model: Model, budget: int | None = BUDGET) -> Fingerprint:
 
 
 def centred(descriptions: NDArray[np.int8], features: NDArray[np.bool_] | None = None) -> Floats:
-    """One block's `[2, units, features]` at unit length, less what its units share."""
-    values = descriptions.astype(np.float32)
-    values = unit(values if features is None else values * features)
-    present = values.any(axis=2, keepdims=True)
-    mean = values.sum(axis=1, keepdims=True) / np.maximum(present.sum(axis=1, keepdims=True), 1)
-    return unit((values - mean.astype(np.float32)) * present)
+    """`[…, units, features]` at unit length, less what a block's units share."""
+    values = unit((descriptions if features is None else descriptions * features).astype(np.float32))
+    present = (np.vecdot(values, values, keepdims=True) > 0).astype(np.float32)
+    values -= present * (present.mT @ values / np.maximum(present.sum(axis=-2, keepdims=True), 1))
+    return unit(values)
 
 
 def _within(found: list[Block], budget: int | None) -> list[Block]:
@@ -188,26 +187,32 @@ def _frames(
     for name in sorted({name for description in descriptions for name in description.frames}):
         members = [number for number, each in enumerate(descriptions) if name in each.frames]
         width = max(descriptions[number].frames[name].shape[2] for number in members)
-        packed = np.zeros((len(members), 2, UNITS, width), np.int8)
+        padded = np.zeros((len(members), 2, UNITS, width), np.float32)
         labels = np.zeros((len(members), ANCHORS), np.intp)
-        signatures = np.zeros((len(members), _SIGNATURE, _SIGNATURE), np.float32)
         for row, number in enumerate(members):
             values = descriptions[number].frames[name]
             _, units, features = values.shape
-            peaks = np.abs(values).max(axis=2, keepdims=True)
-            packed[row, :, :units, :features] = np.rint(127 * (values / np.where(peaks > 0, peaks, math.inf)))
+            padded[row, :, :units, :features] = values
             labels[row, :features] = anchored[number][name].labels if name in anchored[number] else 1
-            first, second = centred(packed[row])
-            # Apart from the diagonal, which is alike in all models where a neuron writes what it reads.
-            product = first[:, :_SIGNATURE].T @ second[:, :_SIGNATURE]
-            np.fill_diagonal(product, 0)
-            signatures[row, : len(product), : len(product)] = product
-        frames[name] = Frame(np.array(members), packed, labels, unit(signatures.reshape(len(members), -1)))
+        peaks = np.abs(padded).max(axis=3, keepdims=True)
+        padded /= np.where(peaks > 0, peaks, math.inf)
+        padded *= 127
+        packed = np.rint(padded, out=padded).astype(np.int8)
+        frames[name] = Frame(np.array(members), packed, labels, _signatures(packed))
     return frames
+
+
+def _signatures(packed: NDArray[np.int8]) -> Floats:
+    leading = centred(packed)[..., :_SIGNATURE]
+    width = leading.shape[3]
+    products = np.zeros((len(packed), _SIGNATURE, _SIGNATURE), np.float32)
+    # Apart from the diagonal, which is alike in all models where a neuron writes what it reads.
+    products[:, :width, :width] = (leading[:, 0].mT @ leading[:, 1]) * ~np.eye(width, dtype=bool)
+    return unit(products.reshape(len(packed), -1))
 
 
 def _gap(model: Model, descriptions: Sequence[Description]) -> str | None:
     if missed := [*sorted(model.layout.unread), *model.layout.faults]:
-        return f"{missed[0]} could not be read" + (f", nor {len(missed) - 1} more" if missed[1:] else "")
+        return f"{missed[0]} could not be read" + (f", nor {len(missed) - 1} more" if len(missed) > 1 else "")
     blank = sum(not each.frames["coordinates"].any(axis=(1, 2)).all() for each in descriptions)
     return "most of its layers are zero or not finite" if 2 * blank > len(descriptions) else None

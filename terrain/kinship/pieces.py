@@ -66,9 +66,9 @@ class Piece:
         """The side in which single values were set to zero, and not just rounded to it."""
         zeros = [1 - np.count_nonzero(side.values) / side.values.size for side in (self.a, self.b)]
         side = int(zeros[1] > zeros[0])
-        rounded = self.quantised is not None and self.quantised[0] == side
-        thinned = self.a.is_matrix and 0.05 + min(zeros) < max(zeros) < 0.99
-        return side if thinned and not rounded else None
+        if not (self.a.is_matrix and 0.05 + min(zeros) < max(zeros) < 0.99):
+            return None
+        return None if self.quantised and self.quantised[0] == side else side
 
     @property
     def trained(self) -> bool:

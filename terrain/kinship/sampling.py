@@ -12,7 +12,7 @@ from terrain.sources.ahead import reading_ahead
 Indices = NDArray[np.intp]
 
 # In values, by whether the file is at hand: a cache's worth, or enough to be worth a request.
-_BLOCK = {True: 2**18, False: 2**23}
+_BLOCK = {True: 2**20, False: 2**23}
 _GAP = {True: 2**13, False: 2**15}  # between two wanted rows, that are cheaper to read than to skip
 
 
@@ -30,18 +30,20 @@ def take_rows(weight: Weight, rows: Sequence[int] | Indices) -> Floats:
     if not weight.streams:
         return weight.read()[np.asarray(rows)]
     wanted, places = np.unique(rows, return_inverse=True)
-    far = np.diff(wanted) * (weight.size // weight.shape[0]) > _GAP[weight.stored.at_hand]
+    at_hand = weight.stored.at_hand
+    far = np.diff(wanted) * (weight.size // weight.shape[0]) > _GAP[at_hand]
     runs = np.split(wanted, np.flatnonzero(far) + 1)
-    views = [weight[int(run[0]) : int(run[-1]) + 1] for run in runs]
-    with reading_ahead(span for view in views if not weight.stored.at_hand for span in view.spans()):
-        parts = [weight.read(slice(int(run[0]), int(run[-1]) + 1))[run - run[0]] for run in runs]
+    cuts = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
+    with reading_ahead(span for cut in cuts if not at_hand for span in weight[cut].spans()):
+        parts = [weight.read(cut)[run - run[0]] for cut, run in zip(cuts, runs, strict=True)]
     return np.concatenate(parts)[places]
 
 
 def finite(values: Floats) -> Floats:
     """In float32, with zero for whatever is not a number or would overflow when squared."""
-    with np.errstate(over="ignore"):
-        values = np.asarray(values, np.float32)
+    if values.dtype != np.float32:
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32)
     if not values.size or -1e15 < values.min() <= values.max() < 1e15:
         return values
     return np.where(np.abs(values) < 1e15, values, np.float32(0))
@@ -49,7 +51,7 @@ def finite(values: Floats) -> Floats:
 
 def unit(values: Floats, axis: int = -1) -> Floats:
     """At unit length along an axis. Zeros stay zeros."""
-    lengths = np.sqrt(np.sum(values * values, axis=axis, keepdims=True))
+    lengths = np.sqrt(np.vecdot(values, values, axis=axis, keepdims=True))
     return values / np.where(lengths > 0, lengths, 1)
 
 

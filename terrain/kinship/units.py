@@ -14,12 +14,13 @@ way to describe it:
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from terrain.checkpoint.tensors import Floats
 from terrain.kinship.anchors import ANCHORS, Anchors
-from terrain.kinship.sampling import Indices, finite, row_blocks, unit, whitened
+from terrain.kinship.sampling import Indices, finite, row_blocks, whitened
 from terrain.model.layout import Layout
 from terrain.model.sites import Address, Weight
 from terrain.model.views import through
@@ -83,7 +84,7 @@ def describe(block: Block, anchors: Mapping[str, Anchors]) -> Description:
     if spatial(block.weight):
         frames["kernels"] = kernel_covariances(values)[:, chosen]
     else:
-        frames["values"] = _quantiles(np.maximum(rows[chosen], 0), np.minimum(rows[chosen], 0))
+        frames["values"] = _quantiles(np.stack([np.maximum(rows[chosen], 0), np.minimum(rows[chosen], 0)]))
     return Description(chosen, frames)
 
 
@@ -112,31 +113,38 @@ def _strongest(energies: Floats) -> Indices:
 
 
 def _describe_neurons(reader: Weight, writer: Weight, anchors: Mapping[str, Anchors]) -> Description:
-    """Each matrix is read once. Only the writer is held whole, since a neuron is one of its columns."""
-    before = reader.wiring.before.factor if reader.wiring.before else None
-    after = writer.wiring.after.factor
-    reading, writing = (
-        np.resize(finite(gain.read()) ** 2 if gain else np.float32(1), reader.shape[1])
-        for gain in (before, after)
-    )
     with np.errstate(all="ignore"):  # a NaN costs its own neuron alone
-        held = list(row_blocks(writer))
-        written = sum(writing[start : start + len(part)] @ np.square(part) for start, part in held)
-        energies = np.zeros(reader.shape[0], np.float32)
-        rows: dict[int, Floats] = {}  # each that was among the strongest when it was read
-        for start, part in row_blocks(reader):
-            span = slice(start, start + len(part))
-            energies[span] = (np.square(part) @ reading) * np.asarray(written)[span]
-            chosen = _strongest(energies[: span.stop])
-            rows |= {index: part[index - start].copy() for index in chosen[chosen >= start].tolist()}
-        inputs = np.stack([rows[index] for index in chosen.tolist()])
-        outputs = np.concatenate([part[:, chosen] for _, part in held])
-        inputs = finite(through(reader.wiring.folding(), inputs))
-        outputs = finite(through(writer.wiring.folding(), outputs)).T
-    sides = np.stack([inputs, outputs])
+        chosen, inputs, outputs = _strongest_neurons(reader, writer)
+        inputs = through(reader.wiring.folding(), inputs)
+        outputs = through(writer.wiring.folding(), outputs)
+    sides = finite(np.stack([inputs, outputs.T]))
     frames = {frame: sides @ each.axes.T for frame, each in anchors.items()}
-    frames["values"] = _quantiles(inputs, outputs)
-    return Description(chosen, frames | {"coordinates": sides[:, :, :ANCHORS]})
+    return Description(
+        chosen, frames | {"values": _quantiles(sides), "coordinates": sides[:, :, :ANCHORS].copy()}
+    )
+
+
+def _strongest_neurons(reader: Weight, writer: Weight) -> tuple[Indices, Floats, Floats]:
+    """Their indices, rows and columns. Each matrix is read once, and only the writer is held whole."""
+    held = list(row_blocks(writer))
+    if gain := writer.wiring.after.factor:
+        writing = np.resize(finite(gain.read()) ** 2, writer.shape[0])
+        parts = [writing[start : start + len(part)] @ np.square(part) for start, part in held]
+    else:
+        parts = [np.einsum("ij,ij->j", part, part) for _, part in held]
+    written = np.sum(parts, axis=0)
+    gain = reader.wiring.before.factor if reader.wiring.before else None
+    reading = np.resize(finite(gain.read()) ** 2 if gain else np.float32(1), reader.shape[1])
+    energies = np.zeros(reader.shape[0], np.float32)
+    candidates, rows = [], []  # each that was among the strongest when it was read
+    for start, part in row_blocks(reader):
+        stop = start + len(part)
+        energies[start:stop] = (np.square(part) @ reading) * written[start:stop]
+        chosen = _strongest(energies[:stop])
+        candidates.append(np.sort(chosen[chosen >= start]))
+        rows.append(part[candidates[-1] - start])
+    inputs = np.concatenate(rows)[np.searchsorted(np.concatenate(candidates), chosen)]
+    return chosen, inputs, np.concatenate([part.take(chosen, axis=1) for _, part in held])
 
 
 def kernel_covariances(convolution: Floats) -> Floats:
@@ -154,10 +162,16 @@ def kernel_covariances(convolution: Floats) -> Floats:
     return np.stack([features[:, ::2], features[:, 1::2]])
 
 
-def _quantiles(*sides: Floats) -> Floats:
-    """Each unit's largest magnitudes, at ranks that thin out towards the bulk."""
-    width = sides[0].shape[1]
-    ranks = np.unique(np.geomspace(1, max(width // 3, 4), _QUANTILES).astype(int)) - 1
-    features = [-np.sort(-np.abs(unit(side)), axis=1)[:, ranks] for side in sides]
+def _quantiles(sides: Floats) -> Floats:
+    """Of `[2, units, width]`: each unit's largest magnitudes, at ranks that thin out towards the bulk."""
+    sizes = np.abs(sides)
+    sizes.sort()
+    lengths = np.sqrt(np.vecdot(sizes, sizes, keepdims=True))
+    features = sizes.take(-_ranks(sides.shape[2]), axis=2) / np.where(lengths > 0, lengths, 1)
     joined = np.concatenate(features, axis=1)
-    return np.stack(np.split(whitened(joined - joined.mean(axis=0), damping=0.02), 2, axis=1))
+    return whitened(joined - joined.mean(axis=0), damping=0.02).reshape(len(joined), 2, -1).swapaxes(0, 1)
+
+
+@cache
+def _ranks(width: int) -> Indices:
+    return np.array(sorted({*np.geomspace(1, max(width // 3, 4), _QUANTILES).astype(int)}))

@@ -5,6 +5,10 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import orjson
+
+from terrain import limits
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.files import read_json
 from terrain.model.loading import Model
@@ -14,16 +18,20 @@ FILES = ("vocab.txt", "vocab.json", "tokenizer.json")  # the quickest to read fi
 Vocabulary = Mapping[str, int]
 
 # Nearly every vocabulary has these, so two models choose the same anchors without knowing of each other.
-_COMMON = re.compile(" ?[a-z]{1,3}")
+_LETTERS = "[a-z]{1,3}"
+_COMMON = re.compile(f" ?{_LETTERS}")
 
 
-def vocabulary(model: Model) -> Vocabulary:
-    """Each token's row, with a space before those that start a word. Empty without a readable tokenizer."""
+def vocabulary(model: Model, enough: int | None = None) -> Vocabulary:
+    """Each token's row, with a space before those that start a word. Empty without a readable tokenizer.
+
+    If `enough` of the tokens are common, the others are left out, which is much quicker.
+    """
     spaces = (weight.wiring.reads for _, weight in model.layout.items())
     if model.source and any(space and space.kind == "tokens" for space in spaces):
         for path in companions(model.source, FILES):
             try:
-                return _spelled(_read(path))
+                return _spelled(_read(path), enough)
             except (TerrainError, LookupError, TypeError, ValueError, AttributeError, OverflowError):
                 continue  # the weights can still be compared by row
     return {}
@@ -41,22 +49,31 @@ def anchor_tokens(tokens: Vocabulary, rows: int, slots: int) -> list[tuple[int, 
     return winners
 
 
-def _read(path: Path) -> dict[str, int]:
+def _read(path: Path) -> Json:
     if path.suffix == ".txt":
         lines = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
         return {text: row for row, text in enumerate(lines)}
-    content = read_json(path)
+    limits.check(f"the size of {path}", path.stat().st_size, limits.JSON_BYTES)
+    try:
+        content = orjson.loads(path.read_bytes())
+    except orjson.JSONDecodeError:  # it is stricter than the libraries that write these files
+        content = read_json(path)
     if path.name == "vocab.json":
-        return {text: int(row) for text, row in content.items()}
+        return content
     listed = content["model"]["vocab"]
     if isinstance(listed, list):  # Unigram: [text, score]
         listed = {entry[0]: row for row, entry in enumerate(listed)}
-    added = {token["content"]: token["id"] for token in content.get("added_tokens") or ()}
-    return {text: int(row) for text, row in (listed | added).items()}
+    listed.update((token["content"], token["id"]) for token in content.get("added_tokens") or ())
+    return listed
 
 
-def _spelled(tokens: dict[str, int]) -> dict[str, int]:
+def _spelled(tokens: Json, enough: int | None) -> dict[str, int]:
     """WordPiece marks the pieces that go on a word; BPE and SentencePiece mark those that start one."""
-    if 20 * sum(text.startswith("##") for text in tokens) > len(tokens):
-        return {text[2:] if text.startswith("##") else f" {text}": row for text, row in tokens.items()}
-    return {f" {text[1:]}" if text[:1] in "Ġ▁" else text: row for text, row in tokens.items()}
+    joined = "\0".join(["", *tokens, ""])
+    wordpiece = 20 * joined.count("\0##") > len(tokens)
+    mark = "(?:##)?" if wordpiece else "[Ġ▁ ]?"
+    common = [text for text in re.findall(f"\0({mark}{_LETTERS})(?=\0)", joined) if text in tokens]
+    chosen = common if enough and len(common) >= enough else tokens
+    if wordpiece:
+        return {text[2:] if text.startswith("##") else f" {text}": int(tokens[text]) for text in chosen}
+    return {f" {text[1:]}" if text[:1] in "Ġ▁" else text: int(tokens[text]) for text in chosen}

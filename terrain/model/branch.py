@@ -1,7 +1,7 @@
 """The tree of tensor names that an adapter walks, with the config and the place in the model."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 from terrain.aliases import Config, JsonValue
@@ -56,7 +56,13 @@ class Branch:
                 tree = tree.get(part, {})
             if tree:
                 break
-        return replace(self, tree=tree, path=f"{self.path}.{option}".strip("."))
+        return self._with(tree=tree, path=f"{self.path}.{option}".strip("."))
+
+    def _with(self, **changes: object) -> Self:
+        """As `dataclasses.replace`, which is several times slower. An adapter makes thousands of nodes."""
+        node = object.__new__(type(self))
+        vars(node).update(vars(self), **changes)
+        return node
 
     def __contains__(self, path: str) -> bool:
         return bool(self[path])
@@ -101,7 +107,7 @@ class Branch:
     def section(self, *paths: str) -> Self:
         """This node, reading the first of these dotted sections that the config has, if any."""
         found = (self.setting(path) for path in paths)
-        return replace(self, config=next((s for s in found if isinstance(s, Mapping)), self.config))
+        return self._with(config=next((s for s in found if isinstance(s, Mapping)), self.config))
 
     def setting(self, keys: str, default: JsonValue = None) -> JsonValue:
         """A value of the config, by dotted key."""
@@ -147,7 +153,7 @@ class Branch:
 
     def at(self, stack: str | None, layer: int | None = None) -> Self:
         """This node, with the sites made from it placed in a stack and layer."""
-        return replace(self, stack=stack, layer=layer)
+        return self._with(stack=stack, layer=layer)
 
     @property
     def stream(self) -> Space:
@@ -156,7 +162,7 @@ class Branch:
 
     def on(self, stream: Space) -> Self:
         """This node on another stream, for a stack that has several or that shares one."""
-        return replace(self, _stream=stream)
+        return self._with(_stream=stream)
 
     def space(self, kind: SpaceKind, name: str = "") -> Space:
         """A space of this node's layer."""
@@ -182,12 +188,12 @@ class Branch:
                 self.expect(depth, len(numbers))
             published = known if known and not self.foreign else {}
             by_width = {w: count for (w, d), count in published.items() if d == len(numbers)}
-            parent, count = replace(self[path], _width=width, _known=by_width), self.count(heads)
+            parent, count = self[path]._with(_width=width, _known=by_width), self.count(heads)
             for number in numbers:
                 pruned = self.setting(f"pruned_heads.{number}")
                 left = count - len(pruned) if count and isinstance(pruned, list) else count
                 layer, previous = parent[number].at(stack, number), parent[number - 1].tree
-                yield replace(layer, _heads=self.whole(heads, left), _previous=previous if number else None)
+                yield layer._with(_heads=self.whole(heads, left), _previous=previous if number else None)
 
 
 def is_number(part: str) -> bool:

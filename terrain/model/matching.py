@@ -1,9 +1,10 @@
 """Find which adapters describe a checkpoint, under whatever prefix its keys have."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 
 from terrain.aliases import Config
 from terrain.errors import TerrainError, first_line
@@ -74,8 +75,8 @@ class Matcher:
             roots = _roots(free, numbers)
             if not roots and not numbers:
                 roots = [()]  # no prefix
-            tried = (self._try(p, tree, root) for root in roots for p in self.adapters)
-            found = sorted(filter(None, tried), key=lambda attempt: attempt[0].merit, reverse=True)
+            tried = self._attempts(tree, roots, {weight.key for weight in weights.values()})
+            found = sorted(tried, key=lambda attempt: attempt[0].merit, reverse=True)
             for match, conflicts in found:
                 if not match.keys & claimed:
                     self._refuse_rivals(match, [other for other, _ in found])
@@ -88,6 +89,15 @@ class Matcher:
             if not self.context.partial and not self.failures.keys() & expected:
                 raise TerrainError(f"the config says {self.model_type}, but the tensors do not fit: {detail}")
         return matches
+
+    def _attempts(self, tree: Tree, roots: list[Name], keys: set[str]) -> Iterator[tuple[Match, list[str]]]:
+        """A declared adapter that has found every tensor can do no better under another prefix."""
+        finished = set()
+        for root, plugin in product(roots, self.adapters):
+            if plugin.name not in finished and (attempt := self._try(plugin, tree, root)):
+                yield attempt
+                if attempt[0].declared and attempt[0].keys == keys:
+                    finished.add(plugin.name)
 
     def _try(self, plugin: Plugin[Adapter], tree: Tree, root: Name) -> tuple[Match, list[str]] | None:
         for part in root:

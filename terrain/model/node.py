@@ -163,7 +163,7 @@ class Node(Branch):
         """
         layer, last = self._layer(kind, norms, memory, on_stream=True), norms.get("norm2")
         if self._previous is not None:
-            gain = replace(self, tree=self._previous)[last].weight if isinstance(last, str) else _ABSENT
+            gain = self._with(tree=self._previous)[last].weight if isinstance(last, str) else _ABSENT
             feeding = norm_of(layer.kind, gain, on_stream=True)
         else:
             feeding = Norm() if first is None else norm_of(layer.kind, self._weight(first), on_stream=True)
