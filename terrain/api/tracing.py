@@ -69,7 +69,7 @@ def lineage(
     candidates = list(parents) if isinstance(parents, list | tuple) else [cast(ModelLike, parents)]
     if base is not None and not candidates:
         raise TerrainError("--base needs --from, to name the models that were merged")
-    home = None if out is None else Path(out).parent if names_a_file(out) else Path(out)
+    home = None if out is None else _home(Path(out))
     collection = Collection(Options(**options), home and home / FOLDER)
     named = list(dict.fromkeys(origin for model in given for origin in collection.add(model)))
     if candidates:
@@ -94,6 +94,10 @@ def lineage(
     if out is None or (out == DEFAULT_FOLDER and not all(each.facts["places"] for each in found)):
         return result
     return _stored(result, Path(out), found)
+
+
+def _home(out: Path) -> Path:
+    return out.parent if names_a_file(out) else out
 
 
 def _families(found: Sequence[Fingerprint], home: Path | None, force: bool) -> Json:

@@ -1,13 +1,16 @@
 """The `lineage` command."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
 import click
 
 import terrain
 from terrain.cli import options
 from terrain.cli.errors import complain
+
+if TYPE_CHECKING:
+    from terrain.api.tracing import LineageKeywords
 
 
 class _Command(click.Command):
@@ -36,12 +39,20 @@ class _Command(click.Command):
 @click.option(
     "--workers", type=click.IntRange(1, 4096), metavar="N", help="Models at a time.  [default: cores]"
 )
-def lineage(models: tuple[str, ...], as_json: bool, heads: object, **rest: Any) -> None:
+def lineage(
+    models: tuple[str, ...],
+    parents: tuple[str, ...],
+    base: str | None,
+    out: str,
+    as_json: bool,
+    heads: object,
+    **rest: Unpack["LineageKeywords"],
+) -> None:
     """Which model came from which? Draws the family trees, from a sample of each model.
 
     One MODEL alone is placed among those that were read before, whose weights may be gone.
     """
-    result = terrain.lineage(*models, **rest)
+    result = terrain.lineage(*models, parents=parents, base=base, out=out, **rest)
     if as_json:
         click.echo(json.dumps(terrain.summary(result), indent=1))
     else:

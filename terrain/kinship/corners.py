@@ -74,24 +74,24 @@ class Flat:
         return np.sqrt(squares / np.maximum(np.maximum(self.energies, other.energies), 1e-30))
 
 
-def corner(weight: Weight, side: int = SIDE) -> Corner:
-    return _corner(weight, side, _leading_gain(weight, side))
+def corner(weight: Weight) -> Corner:
+    return _corner(weight, _leading_gain(weight))
 
 
-def _corner(weight: Weight, side: int, gain: Floats | None) -> Corner:
-    values = weight.read(slice(side) if weight.is_matrix else slice(None))
+def _corner(weight: Weight, gain: Floats | None) -> Corner:
+    values = weight.read(slice(SIDE) if weight.is_matrix else slice(None))
     if values.dtype != np.float32 or not (energy := float(np.vdot(values, values))) < 1e30:
         values = finite(values)
         energy = float(np.square(values).sum(dtype=np.float64))
     values = (
-        values.reshape(len(values), -1)[:, :side] if weight.is_matrix else values.ravel()[None, : 4 * side]
+        values.reshape(len(values), -1)[:, :SIDE] if weight.is_matrix else values.ravel()[None, : 4 * SIDE]
     )
     return Corner(weight.shape, weight.stored.dtype, weight.stored.roundoff, values.copy(), energy, gain)
 
 
-def _leading_gain(weight: Weight, side: int) -> Floats | None:
+def _leading_gain(weight: Weight) -> Floats | None:
     factor = movable_gain(weight)
-    return finite(factor.read().ravel()[:side]) if factor else None
+    return finite(factor.read().ravel()[:SIDE]) if factor else None
 
 
 def movable_gain(weight: Weight) -> Weight | None:
@@ -102,17 +102,17 @@ def movable_gain(weight: Weight) -> Weight | None:
     return gain if gain and gain.shape == weight.shape[1:] else None
 
 
-def corners(weights: Iterable[tuple[Address, Weight]], side: int = SIDE) -> dict[Address, Corner]:
+def corners(weights: Iterable[tuple[Address, Weight]]) -> dict[Address, Corner]:
     listed = dict(weights)
     distant = (weight for weight in listed.values() if not weight.stored.at_hand)
-    parts = (part for w in distant for part in (w[:side] if w.is_matrix else w, movable_gain(w)) if part)
+    parts = (part for w in distant for part in (w[:SIDE] if w.is_matrix else w, movable_gain(w)) if part)
     found: dict[Address, Corner] = {}
     known, gain = None, None  # neighbours often read one norm
     with reading_ahead(span for part in parts for span in part.spans()):
         for address, weight in listed.items():
             if (factor := movable_gain(weight)) is not known:
-                known, gain = factor, _leading_gain(weight, side)
-            found[address] = _corner(weight, side, gain)
+                known, gain = factor, _leading_gain(weight)
+            found[address] = _corner(weight, gain)
     return found
 
 
@@ -133,8 +133,8 @@ def collisions(values: Floats) -> float:
     for run in (values.T[:32], values[:32]):  # a grid may belong to a row or to a column
         twice = np.concatenate([run, run]).ravel()
         step = run.shape[1] * twice.itemsize
-        # Each neighbour in turn, as one long comparison, which is ten times as quick as many short ones.
-        turned = np.ndarray((len(run) - 1, run.size), twice.dtype, twice, step, (step, twice.itemsize))
-        if (repeats := np.count_nonzero(turned == twice[: run.size])) >= 40:  # fewer could be chance
+        # Each neighbour in turn, as one long comparison, which is much quicker than many short ones.
+        turned = np.ndarray(((len(run) - 1) // 2, run.size), twice.dtype, twice, step, (step, twice.itemsize))
+        if (repeats := np.count_nonzero(turned == twice[: run.size])) >= 20:  # fewer could be chance
             shares.append(float(repeats / turned.size))
     return max(shares)

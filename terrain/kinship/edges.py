@@ -28,6 +28,7 @@ from terrain.kinship.steps import later_models, layer_steps, new_layers, space_s
 from terrain.kinship.transforms import Transform
 from terrain.model.sites import Address
 
+_STILL = 0.5  # less than the change from moving a fifth of the units, and fewer are not called a shuffle
 _DESCRIBED = 0.03  # the change that eight bits leave in a unit's description
 
 
@@ -167,6 +168,9 @@ class Edge:
 
     @cached_property
     def _transforms(self) -> list[tuple[str, Transform]]:
+        mine, theirs = self.relation.a.flat, self.relation.b.flat
+        if mine.shapes == theirs.shapes and mine.varied and mine.changes(theirs).max() < _STILL:
+            return []
         found = [("dimensions of the stream", self._stream)] if self._stream else []
         for match in self.relation.matches:
             a, b = match.a.chosen[match.rows[0]], match.b.chosen[match.rows[1]]

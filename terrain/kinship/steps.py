@@ -34,9 +34,13 @@ def layer_steps(relation: Relation) -> Iterator[tuple[str, Step]]:
         if depths[0] != depths[1]:
             text = f"{min(depths)} of {max(depths)} layers are left"
             yield "pruned", step(*evidence, text, sides[1 - deep].name)
-    mixed = [m for m in relation.matches if (m.a.address.expert is None) != (m.b.address.expert is None)]
-    if mixed and bool(relation.a.experts) != bool(relation.b.experts):
-        mixture = max(sides, key=lambda side: side.experts)
+    if bool(relation.a.experts) != bool(relation.b.experts):
+        yield from _upcycling(relation)
+
+
+def _upcycling(relation: Relation) -> Iterator[tuple[str, Step]]:
+    if mixed := [m for m in relation.matches if (m.a.address.expert is None) != (m.b.address.expert is None)]:
+        mixture = max(relation.a, relation.b, key=lambda side: side.experts)
         evidence = (
             "units of an expert with a counterpart",
             median(m.agreement for m in mixed),

@@ -101,7 +101,8 @@ def match_units(a: Floats, b: Floats, least: float | None = None) -> Transform |
         first = _assign(b, a)
         first, second = np.sort(first), np.argsort(first)
     cosine = float(np.median(np.abs(np.sum(a[first] * b[second], axis=1))))
-    if cosine < (0.2 if np.array_equal(first, second) else least or (1 + 2 * chance) / 3):
+    least = least or (1 + 2 * chance) / 3
+    if cosine < (0.2 if np.array_equal(first, second) else least):
         return None
     larger, kept = (a, first) if sizes[0] > sizes[1] else (b, second)
     spare = np.delete(larger, kept, axis=0)

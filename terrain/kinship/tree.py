@@ -18,7 +18,7 @@ def cheapest_tree(costs: NDArray[np.float64]) -> Indices:
         parents[0] = 0
         if not (cycle := _cycle(parents.tolist())):
             break
-        inside, outside = np.array(cycle), np.setdiff1d(np.arange(len(costs)), cycle)
+        inside, outside = np.array(cycle), np.delete(np.arange(len(costs)), cycle)
         entering = costs[np.ix_(outside, inside)] - costs[parents[inside], inside]
         leaving = costs[np.ix_(inside, outside)]
         contractions.append(

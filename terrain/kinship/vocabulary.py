@@ -3,14 +3,15 @@
 import re
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
+from functools import lru_cache
+from threading import Lock
 
 import orjson
 
 from terrain import limits
 from terrain.aliases import Json
 from terrain.errors import TerrainError
-from terrain.files import read_json
+from terrain.files import parse_json
 from terrain.model.loading import Model
 from terrain.sources.companions import companions
 
@@ -20,6 +21,7 @@ Vocabulary = Mapping[str, int]
 # Nearly every vocabulary has these, so two models choose the same anchors without knowing of each other.
 _LETTERS = "[a-z]{1,3}"
 _COMMON = re.compile(f" ?{_LETTERS}")
+_PARSING = Lock()  # or two workers would both miss the cache
 
 
 def vocabulary(model: Model, enough: int | None = None) -> Vocabulary:
@@ -31,7 +33,9 @@ def vocabulary(model: Model, enough: int | None = None) -> Vocabulary:
     if model.source and any(space and space.kind == "tokens" for space in spaces):
         for path in companions(model.source, FILES):
             try:
-                return _spelled(_read(path), enough)
+                limits.check(f"the size of {path}", path.stat().st_size, limits.JSON_BYTES)
+                with _PARSING:
+                    return _parsed(path.name, path.read_bytes(), enough)
             except (TerrainError, LookupError, TypeError, ValueError, AttributeError, OverflowError):
                 continue  # the weights can still be compared by row
     return {}
@@ -49,16 +53,21 @@ def anchor_tokens(tokens: Vocabulary, rows: int, slots: int) -> list[tuple[int, 
     return winners
 
 
-def _read(path: Path) -> Json:
-    if path.suffix == ".txt":
-        lines = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
+@lru_cache(maxsize=2)
+def _parsed(name: str, data: bytes, enough: int | None) -> Vocabulary:
+    """The models of a family mostly have one tokenizer, and so it is parsed once."""
+    return _spelled(_listed(name, data), enough)
+
+
+def _listed(name: str, data: bytes) -> Json:
+    if name == "vocab.txt":
+        lines = re.split("\r\n?|\n", data.decode("utf-8-sig").rstrip("\r\n"))
         return {text: row for row, text in enumerate(lines)}
-    limits.check(f"the size of {path}", path.stat().st_size, limits.JSON_BYTES)
     try:
-        content = orjson.loads(path.read_bytes())
+        content = orjson.loads(data)
     except orjson.JSONDecodeError:  # it is stricter than the libraries that write these files
-        content = read_json(path)
-    if path.name == "vocab.json":
+        content = parse_json(name, len(data), lambda: data)
+    if name == "vocab.json":
         return content
     listed = content["model"]["vocab"]
     if isinstance(listed, list):  # Unigram: [text, score]

@@ -31,7 +31,7 @@ def families(result: Result) -> Conclusions | None:
     for entry in () if "related" in found else found.get("undecided", ()):
         undecided[entry["reason"]].append(" and ".join(entry["models"]))
     for reason, pairs in list(undecided.items())[:_LISTED]:
-        others = f", nor for {len(pairs) - 1} more" if pairs[1:] else ""
+        others = f", nor for {len(pairs) - 1} more" if len(pairs) > 1 else ""
         remarks.append(f"No answer for {pairs[0]}{others}: {reason}.")
     more = len(found.get("same_start", ())[_LISTED:]) + sum(map(len, list(undecided.values())[_LISTED:]))
     if more:
@@ -69,7 +69,7 @@ def _merge(merge: Json) -> Iterator[str]:
         )
         if left := merge["unexplained"]:
             several = f"{len(left)} tensors are beyond rounding, most of all"
-            yield f"{several if left[1:] else 'One tensor is beyond rounding:'} {', '.join(left[:3])}."
+            yield f"{several if len(left) > 1 else 'One tensor is beyond rounding:'} {', '.join(left[:3])}."
     elif merge["method"] == "stack":
         yield f"{merge['model']} is {METHODS['stack']}, wherever sampled."
     else:

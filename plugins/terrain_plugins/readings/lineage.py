@@ -133,9 +133,10 @@ def decide(
         if (is_quantised or not sound) and "new" not in (steps or {}).get("trained", {}).get("text", ""):
             doubt = unaccounted(result, changed, damaged)
             return (None, doubt) if doubt else same_weights(result, is_quantised)
+    if related is None:
+        return None, why
     if not related:
-        same_start = aligning(result).get("same_start")
-        return None if related is None else "same-start" if same_start else "unrelated", why
+        return "same-start" if aligning(result).get("same_start") else "unrelated", why
     if names & DISGUISES or (steps is None and unaligned(pairs)):
         return "transformed", MEANINGS["transformed"]
     if steps and "trained" not in steps and names - {"quantised"}:
