@@ -6,7 +6,7 @@
 
 Each peer's DIR is where `pip install --target` put it. `--cases` is a folder of models, of which each is set
 against the one called `base`. The provenance kit is slow, and runs once for each pair.
-`large` writes 32 GB, and removes it again.
+`large` writes 32 GB, which are kept for the next run.
 """
 
 import argparse
@@ -101,31 +101,33 @@ def zoo() -> None:
         shutil.rmtree(folder)
 
 
-def large(layers: int = 32) -> None:
-    """Random bfloat16 values, drawn from a pool, since drawing 16 billion would take minutes."""
-    rng = np.random.default_rng(0)
-    pool = (0.02 * rng.standard_normal(2**26, np.float32)).view(np.uint32) >> 16
-    pool, header, end = pool.astype("<u2"), {}, 0
-    for key, shape in llama(layers, 4096, 14336, 1024, 128256):
-        header[key] = {
-            "dtype": "BF16",
-            "shape": shape,
-            "data_offsets": [end, end := end + 2 * math.prod(shape)],
-        }
-    folders = [WORK / f"lineage-8b-{side}" for side in "ab"]
-    try:
-        for folder in folders:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "config.json").write_text('{"model_type": "llama", "num_attention_heads": 32}')
-            with (folder / "model.safetensors").open("wb") as file:
-                file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
-                for start in range(0, end // 2, step := 2**22):
-                    file.write(pool[rng.integers(len(pool) - step) :][: min(step, end // 2 - start)])
+def large() -> None:
+    """A model and a fine-tune, in bfloat16. They repeat a pool of values, as drawing 16 billion is slow."""
+    folders = {WORK / "lineage-8b-base": 0.0, WORK / "lineage-8b-tuned": 0.1}
+    for folder, change in folders.items():
+        if not (folder / "model.safetensors").exists():
+            write_8b(folder, change)
+    for state in ("as found", "again"):
         timing = timed(terrain("lineage", *folders, "--force", "--out", OUT))
-        print(f"Two of Llama-8B's shapes: {timing}; {timing.output.splitlines()[0]}")
-    finally:
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
+        print(f"Two of Llama-8B's shapes, {state}: {timing}", flush=True)
+    print(timing.output)
+
+
+def write_8b(folder: Path, change: float) -> None:
+    rng, header, end = np.random.default_rng(0), {}, 0
+    base, noise = 0.02 * rng.standard_normal((2, 2**24), np.float32)
+    pool = ((base + change * noise).view(np.uint32) >> 16).astype("<u2")
+    for key, shape in llama(32, 4096, 14336, 1024, 128256):
+        start, end = end, end + 2 * math.prod(shape)
+        header[key] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text('{"model_type": "llama", "num_attention_heads": 32}')
+    text, step = json.dumps(header).encode(), 2**22
+    with (draft := folder / "model.partial").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for start in range(0, end // 2, step):
+            file.write(pool[rng.integers(len(pool) - step) :][: min(step, end // 2 - start)])
+    draft.rename(folder / "model.safetensors")
 
 
 if __name__ == "__main__":

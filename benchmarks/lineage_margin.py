@@ -3,11 +3,13 @@
     python benchmarks/lineage_margin.py
 
 Twenty are trained from different seeds on the same batches: bytes of Python's own library. One is then trained
-on, and compared with where it stood, under a shuffle of its stream and neurons.
+on, and compared with where it stood, under a shuffle of its stream and neurons. Last come runs from one seed.
 """
 
 import copy
 import os
+from collections import Counter
+from itertools import combinations, pairwise
 from pathlib import Path
 
 import torch
@@ -72,9 +74,26 @@ def main() -> None:
         later, done = trained(later, steps - done, 5 + done), steps
         found = answer(models[0], shuffled(later))
         print(f"{steps} more steps, a change of {change(models[0], later):.0%}: {found}", flush=True)
-    for steps in (STEPS, 1000):
-        twins = [trained(fresh(0), steps, order) for order in (0, 2)]
-        print(f"One seed, two orders of the data, {steps} steps: {answer(*twins)}", flush=True)
+    twins()
+
+
+def twins() -> None:
+    """Checkpoints of two runs from each seed, and short branches off the first run."""
+    answers = Counter[tuple[str, bool | None]]()
+    for seed, stops in enumerate([(10, 30, 120, 400, 1000), (10, 30, 120, 400)]):
+        runs = [(None, fresh(seed))]
+        for run in (0, 2):
+            model = fresh(seed)
+            for done, steps in pairwise((0, *stops)):
+                model = trained(model, steps - done, 100 * run + done)
+                runs.append((run, model))
+                if run == 0 and steps in (30, 120):
+                    runs += [(run, trained(model, 20, order)) for order in (7, 8)]
+        for (first, a), (second, b) in combinations(runs, 2):
+            shared = "no training" if {first, second} == {0, 2} else "some training, or one is the start"
+            answers[shared, terrain.lineage(a, b).metadata["related"]] += 1
+    for (shared, related), count in sorted(answers.items(), key=str):
+        print(f"One seed, sharing {shared}: related {related} for {count} pairs")
 
 
 if __name__ == "__main__":
