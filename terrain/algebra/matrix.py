@@ -20,7 +20,7 @@ Side = Literal["rows", "columns", "channels"]
 STREAMED = 2**23  # a tall matrix with more values than this is read in blocks, and never held whole
 SINGLE_SIDE = 192  # a smaller matrix gains nothing from float32
 _WELL_CONDITIONED = 5e-3  # σmin/σmax, for the root of a float32 Gram matrix to keep every direction
-_SINGLE_RANGE = 1e-8, 1e8  # of the rms: float32 has room for fourth powers of these
+_LEAST_RMS, _MOST_NORM = 1e-8, 1e9  # float32 has room for the fourth powers of these
 
 
 def is_streamed(weight: Weight) -> bool:
@@ -92,7 +92,7 @@ class Matrix:
         """Whether float32 is tried first: the run allows it, and the matrix is large and of ordinary scale."""
         large = min(self.shape) >= SINGLE_SIDE and not self.factor_rank
         allowed = self.backend.single and self.weight.stored.dtype != "float64"
-        return large and allowed and _SINGLE_RANGE[0] < self.rms < _SINGLE_RANGE[1]
+        return large and allowed and self.rms > _LEAST_RMS and self.norm < _MOST_NORM
 
     @property
     def array(self) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 
@@ -9,14 +10,14 @@ from terrain.algebra.backend import Array, Backend, Vector
 from terrain.algebra.spectra import RESOLUTION
 
 Blocks = Callable[[], Iterator[Array]]
+Solver = Callable[[Array], Array]
 
 ROUNDOFF = 2.0**-24
 TOLERANCE = 2e-5  # of the largest singular value
 _MOST_SMALL = 1 / 12  # of a spectrum: more small values are found sooner in float64
 _SPARE = 12  # vectors beyond twice those that are wanted
-_TINY = (
-    1e-6  # of the largest eigenvalue: below it, float32's eigenvectors are too coarse without a correction
-)
+_MOST_LOST = 1 / 64  # of a spectrum: with more values under float32's error, refining seldom succeeds
+_TINY = 1e-6  # of the largest eigenvalue: below it, float32's eigenvectors need a correction
 
 
 def single_spectrum(gram: Array, blocks: Blocks, long: int, noise: float, on: Backend) -> Vector | None:
@@ -27,41 +28,50 @@ def single_spectrum(gram: Array, blocks: Blocks, long: int, noise: float, on: Ba
         blocks: Gives W's rows, in blocks.
         noise: Singular values up to this size are rounding noise. They are counted, and need no more.
     """
+    error = _error(gram, long, on)
+    solver = cache(lambda: on.solver(gram, 2 * error))
+    # A square matrix has small values to refine, and its solver tells beforehand whether they are too many.
+    if long == len(gram) and ((solve := solver()) is None or _lost(solve, long, error, on) > _MOST_LOST):
+        return None
     squares = np.maximum(on.get(on.eigenvalues(gram)), 0)
     top = squares[-1]
-    error = _error(squares, float(on.xp.max(on.xp.linalg.diagonal(gram))), long)
     trusted = (error / (2 * TOLERANCE)) ** 2 / top  # from here up, σ is within the tolerance
     threshold = max(noise**2, RESOLUTION**2 * top)
     small = int(np.searchsorted(squares, trusted))
     uncertain = np.abs(squares - threshold) <= error
     if uncertain[small:].any():
         return None  # the rank would be a guess
+    if small > _MOST_SMALL * len(squares):
+        return None  # even as rounding noise, so many errors would add up in the effective rank
     if np.any(squares[:small] >= threshold - error):
-        found = _smallest(gram, blocks, squares, small, error, threshold, on)
-        if found is None:
+        solve = solver()
+        if solve is None or (found := _smallest(solve, blocks, squares, small, error, threshold, on)) is None:
             return None
         squares[:small] = found
-    elif small > _MOST_SMALL * len(squares):
-        return None  # so many errors would add up in the effective rank
     return np.sqrt(np.sort(squares)[::-1])
 
 
-def _error(squares: Vector, heaviest: float, long: int) -> float:
-    """How far a small eigenvalue may be off, for a Gram matrix whose largest entry is `heaviest`.
+def _error(gram: Array, long: int, on: Backend) -> float:
+    """How far a small eigenvalue may be off.
 
     The reduction spreads its roundings over all directions, except those of a few heavy columns. On real
-    weights they come to at most 8 roundoffs of the eigenvalues' rms, and 2.5 of the largest. Long sums add more.
+    weights they come to at most 8 roundoffs of the eigenvalues' rms. Long sums add more.
     """
-    spread = 10 * math.sqrt(np.mean(squares**2)) + 2 * heaviest
-    return ROUNDOFF * (min(spread, 4 * squares[-1]) + math.sqrt(long) / 8 * squares.mean())
+    diagonal = on.get(on.xp.linalg.diagonal(gram))
+    rms = math.sqrt(on.get(on.xp.vecdot(gram, gram)).mean())
+    return ROUNDOFF * float(10 * rms + 2 * diagonal.max() + math.sqrt(long) / 8 * diagonal.mean())
+
+
+def _lost(solve: Solver, side: int, error: float, on: Backend) -> float:
+    """About the share of the eigenvalues that are under twice the error: the mean of 2e/(λ + 2e), by probes."""
+    probes = on.put(np.random.default_rng(0).standard_normal((4, side), np.float32))
+    return 2 * error * float(on.xp.mean(probes * solve(probes)))
 
 
 def _smallest(
-    gram: Array, blocks: Blocks, squares: Vector, count: int, error: float, threshold: float, on: Backend
+    solve: Solver, blocks: Blocks, squares: Vector, count: int, error: float, threshold: float, on: Backend
 ) -> Vector | None:
     """The `count` smallest σ²: their subspace by inverse iteration in float32, and W on that in float64."""
-    if count > _MOST_SMALL * len(squares) or (solve := on.solver(gram, 2 * error)) is None:
-        return None
     xp, width = on.xp, 2 * count + _SPARE
     basis = on.put(np.random.default_rng(0).random((width, len(squares)), np.float32) - 0.5)
     # Each step shrinks what lies outside the subspace by this ratio, and the values' errors by its square.

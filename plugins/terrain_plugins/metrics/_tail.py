@@ -1,7 +1,7 @@
 """The power-law fit to the tail of a spectrum."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 _PROBES = np.linspace(0, 1, 24, endpoint=False)
 _BATCH = 16
@@ -21,19 +21,20 @@ def fit_tail(sigma: NDArray[np.float64]) -> tuple[float, float, int]:
     gaps = steps * np.arange(len(steps), 0, -1)
     exponents = counts / np.cumsum(gaps[::-1])[::-1][starts]  # α − 1
 
-    def distance(which: NDArray[np.intp], ranks: NDArray[np.intp]) -> NDArray[np.float64]:
-        start, count = starts[which, None], counts[which, None]
-        ranks = np.minimum(ranks, count - 1)
-        fitted = -np.expm1(-exponents[which, None] * (logs[start + ranks] - logs[start]))
-        return np.abs(ranks / count - fitted).max(axis=1)
+    def distance(which: NDArray[np.intp], ranks: NDArray[np.intp], dtype: DTypeLike) -> NDArray[np.float64]:
+        """`ranks` has a column for each candidate."""
+        start, count = starts[which], counts[which]
+        above = np.exp((exponents[which] * (logs[start] - logs[start + ranks])).astype(dtype, copy=False))
+        return np.abs(above + (ranks / count - 1)).max(axis=0)
 
-    bounds = distance(np.arange(len(starts)), (_PROBES * counts[:, None]).astype(np.intp))
+    probed = (_PROBES[:, None] * counts).astype(np.intp)
+    bounds = distance(np.arange(len(starts)), probed, np.float32) - 1e-6
     order = np.argsort(bounds)
     least, best = np.inf, 0
     for first in range(0, len(order), _BATCH):
         batch = order[first : first + _BATCH]
         if bounds[batch[0]] > least:
             break
-        distances = distance(batch, np.arange(counts[batch].max()))
+        distances = distance(batch, np.minimum.outer(np.arange(counts[batch].max()), counts[batch] - 1), np.float64)
         least, best = min((least, best), (distances.min(), batch[distances.argmin()]))
     return 1 + float(exponents[best]), float(least), int(counts[best])

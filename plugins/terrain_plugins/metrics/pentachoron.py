@@ -83,8 +83,8 @@ def _vertex_grams(w: Matrix, picks: Array, rough: bool) -> Array:
     at, step = w.backend.put(picks), max(1, w.backend.block // (5 * width))
     batches = (points[at[start : start + step]] for start in range(0, len(picks), step))
     batches = (batch if rough else w.double(batch) for batch in batches)
-    # In two parts: NumPy takes three times as long over so small a product of a matrix with itself.
-    grams = [w.xp.concat([batch[:, :1] @ batch.mT, batch[:, 1:] @ batch.mT], axis=1) for batch in batches]
+    # A matrix product would take twice as long over so few rows.
+    grams = [w.xp.vecdot(batch[:, :, None], batch[:, None]) for batch in batches]
     return w.backend.get(w.double(w.xp.concat(grams)))
 
 
