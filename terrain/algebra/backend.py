@@ -102,7 +102,7 @@ class LapackBackend(Backend):
     product_rows = 384
 
     def gram(self, blocks: Iterable[Array], side: int, single: bool = False) -> Array:
-        if side <= _SMALL:
+        if side <= 2 * _SMALL:
             return super().gram(blocks, side, single)
         return lapack.gram(blocks, side, np.float32 if single else np.float64)
 

@@ -35,6 +35,8 @@ def fit_tail(sigma: NDArray[np.float64]) -> tuple[float, float, int]:
         batch = order[first : first + _BATCH]
         if bounds[batch[0]] > least:
             break
-        distances = distance(batch, np.minimum.outer(np.arange(counts[batch].max()), counts[batch] - 1), np.float64)
+        distances = distance(
+            batch, np.minimum.outer(np.arange(counts[batch].max()), counts[batch] - 1), np.float64
+        )
         least, best = min((least, best), (distances.min(), batch[distances.argmin()]))
     return 1 + float(exponents[best]), float(least), int(counts[best])

@@ -1,5 +1,6 @@
 """Rows and columns that carry next to nothing."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,5 +22,5 @@ THRESHOLD = 0.01
 def dead_neurons(w: Matrix) -> Iterator[Value]:
     """Neurons and inputs with almost no weight."""
     for name, norms in (("dead_rows", w.row_norms), ("dead_columns", w.column_norms)):
-        dead = np.flatnonzero((norms < THRESHOLD * np.sqrt(np.mean(norms**2))) | (norms == 0))
+        dead = np.flatnonzero((norms < THRESHOLD * w.norm / math.sqrt(len(norms))) | (norms == 0))
         yield Value(name, len(dead) / len(norms), 0, 0, values=dead)

@@ -55,7 +55,7 @@ def health(w: Matrix) -> Iterator[Value]:
     for name, norms in (("idle_rows", rows), ("idle_columns", columns)):
         idle = np.flatnonzero(norms <= IDLE * usual(norms))
         yield Value(name, len(idle) / len(norms), 0, 0, values=idle)
-    yield Value("zero_lines", int(np.sum(rows == 0) + np.sum(columns == 0)), 0, 0)
+    yield Value("zero_lines", np.count_nonzero(rows == 0) + np.count_nonzero(columns == 0), 0, 0)
 
 
 def usual(norms: NDArray[np.float64]) -> float:
@@ -67,6 +67,8 @@ def usual(norms: NDArray[np.float64]) -> float:
 
 def zero_run(norms: NDArray[np.float64]) -> float:
     alive = np.flatnonzero(norms)
+    if len(alive) == len(norms):
+        return 0.0
     gaps = np.diff(alive, prepend=-1, append=len(norms)) - 1
     return int(gaps.max()) / len(norms)
 
@@ -76,10 +78,12 @@ def repeated_rows(w: Matrix) -> list[int]:
     norms = w.row_norms
     order = np.argsort(norms)
     close = np.diff(norms[order]) <= 1e-13 * norms[order][1:]
+    if not close.any():
+        return []
     suspect = np.zeros(len(norms), bool)
     suspect[order[1:][close]] = suspect[order[:-1][close]] = True
     seen, repeats = set(), []
-    for rows in w.row_ranges() if suspect.any() else ():
+    for rows in w.row_ranges():
         if suspect[rows].any():
             block = w.backend.get(w.row_block(rows))
             for index in np.flatnonzero(suspect[rows]):

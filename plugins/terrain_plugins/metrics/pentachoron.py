@@ -11,6 +11,8 @@ from terrain import Array, Matrix, Statistic, Undefined, Value, metric
 FEWEST, MOST = 10, 1_000_000
 FEW_ROWS = 384
 SPOT_CHECK, FLAT = 64, 1e-4  # simplices, and the squared volume of their rows at unit length
+OTHER_CORNERS = (np.arange(5)[:, None] + np.arange(1, 5)) % 5
+ZEROS = "too many rows are zeros"
 
 
 @metric(
@@ -35,21 +37,24 @@ def pentachoron(w: Matrix, *, samples: int = 1000) -> Iterator[Value]:
 def simplex_statistics(grams: Array, rows: int, width: int) -> Iterator[Value]:
     """From the 5×5 Gram matrices of simplices on random ones of `rows` points."""
     samples, grams = len(grams), np.asfortranarray(grams)  # each step then runs along the samples
+    if not (scale := np.einsum("sii->", grams) / samples):
+        raise Undefined(ZEROS)
+    grams = grams / scale
     norms = np.sqrt(np.einsum("sii->si", grams))
-    scales = norms[:, :, None] * norms[:, None, :]
-    directions = random_directions(width, samples)
     # Few rows give few pairs of them, and no number of samples averages that out.
     repeats = math.sqrt(1 + 10 * samples / math.comb(rows, 2))
 
-    cv, errors = variation(grams)
+    cv, errors = variation(terrain.simplex_volumes(grams))
     # Value and chance share their row norms, so only the directions make them differ.
-    (chance, first), (_, second) = (variation(d * scales) for d in (directions, directions[::-1]))
+    (chance, first), (_, second) = map(variation, random_volumes(norms, width))
     yield Value("cv", cv, chance, np.linalg.norm(first - second) * math.sqrt((1 + repeats**2) / 2))
     yield Value("cv_se", math.sqrt(errors @ errors))
 
     whole = norms.all(axis=1)
     note = None if whole.all() else "without the simplices that have a row of zeros"
-    cv, errors = variation(grams / scales if note is None else grams[whole] / scales[whole])
+    if note:
+        grams, norms = grams[whole], norms[whole]
+    cv, errors = variation(terrain.simplex_volumes(grams / (norms[:, :, None] * norms[:, None, :])))
     chance, spread = terrain.sphere_cv(width), sphere_error(width, samples) * repeats
     yield Value("cv_unit", cv, chance, spread, note)
     yield Value("cv_unit_se", math.sqrt(errors @ errors))
@@ -88,12 +93,11 @@ def _vertex_grams(w: Matrix, picks: Array, rough: bool) -> Array:
     return w.backend.get(w.double(w.xp.concat(grams)))
 
 
-def variation(grams: Array) -> tuple[float, Array]:
-    """The coefficient of variation of the volumes, and each sample's share of its error (the delta method)."""
-    if len(grams) < FEWEST or not (scale := np.einsum("sii->", grams) / len(grams)):
-        raise Undefined("too many rows are zeros")
-    volumes = terrain.simplex_volumes(grams / scale)
-    if (mean := volumes.mean()) < 1e-10:
+def variation(volumes: Array) -> tuple[float, Array]:
+    """The coefficient of variation, and each sample's share of its error (the delta method)."""
+    if len(volumes) < FEWEST:
+        raise Undefined(ZEROS)
+    if (mean := volumes.sum() / len(volumes)) < 1e-10:
         raise Undefined("the simplices are flat: the rows span fewer than four dimensions")
     deviations = volumes / mean - 1
     cv = math.sqrt(deviations @ deviations / len(volumes))
@@ -101,14 +105,26 @@ def variation(grams: Array) -> tuple[float, Array]:
     return cv, influence / len(volumes)
 
 
+def random_volumes(norms: Array, width: int) -> Array:
+    """Two draws for each simplex, with its corners' norms and with directions at random.
+
+    (4!·V)² = tᵀ·adj(D)·t, where D is the directions' Gram matrix and tᵢ the product of the other four norms.
+    """
+    others = norms.T[OTHER_CORNERS].prod(axis=1)
+    squares = np.einsum("dijs,ijs->ds", adjugates(width, len(norms)), others[:, None] * others)
+    return np.sqrt(np.abs(squares)) / math.factorial(4)
+
+
 @terrain.once
 def sphere_error(width: int, samples: int) -> float:
-    return float(np.linalg.norm(variation(random_directions(width, samples))[1]))
+    return float(np.linalg.norm(variation(random_volumes(np.ones((samples, 5)), width)[0])[1]))
 
 
 @terrain.once
-def random_directions(width: int, samples: int) -> Array:
-    """Gram matrices of five uniform unit vectors."""
+def adjugates(width: int, samples: int) -> Array:
+    """`[2, 5, 5, samples]`, of the Gram matrices of five uniform unit vectors. The second draw is reversed."""
     roots = terrain.wishart_roots(np.random.default_rng([width, samples]), samples, 5, width)
     roots /= np.linalg.norm(roots, axis=2, keepdims=True)
-    return np.asfortranarray(roots @ roots.mT)
+    grams = roots @ roots.mT + 1e-14 * np.eye(5)  # in four dimensions they are singular
+    each = np.linalg.inv(grams).T * np.linalg.det(grams)
+    return np.ascontiguousarray([each, each[..., ::-1]])

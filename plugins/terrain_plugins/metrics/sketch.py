@@ -1,5 +1,6 @@
 """A small seeded summary of each layer, from which any two layers can be compared later."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,7 +23,7 @@ def sketch(w: Matrix) -> Iterator[Value]:
     mean = w.norm**2 / n
     half = w.backend.get(w.xp.astype(w.backend.put(left), gram.dtype) @ gram) - mean * left
     projected = (half @ right.mT).ravel()
-    if (rms := np.sqrt(np.mean(projected**2))) <= 1e-3 * mean * np.sqrt(n):
+    if (rms := math.sqrt(projected @ projected) / SIDE) <= 1e-3 * mean * math.sqrt(n):
         raise Undefined("the Gram matrix is a multiple of the identity")
     yield Value("gram", values=np.rint(projected * LEVELS / rms).astype(int))
 
