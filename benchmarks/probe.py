@@ -24,6 +24,7 @@ import transformers
 
 import terrain
 from terrain.probing.samples import read_samples
+from terrain_plugins.activations.cka import cka
 
 SECONDS, MOST_ROUNDS, SCRIPT_BATCH = 70, 7, 32
 Batch = dict[str, torch.Tensor]
@@ -91,15 +92,17 @@ def layer_means(model: str, texts: list[str]) -> list[torch.Tensor]:
 def pairs(models: list[str], data: terrain.Samples, clock: Clock) -> None:
     from ckatorch import cka_base
 
-    texts, scores = [item.text for item in data.items], {}
+    texts, scores, layers, comparing = [item.text for item in data.items], {}, [], []
 
     def with_terrain(texts: list[str] = texts) -> None:
         result = terrain.probe(*models, data=texts, metrics="cka", out=None)
         scores["terrain"] = np.array([row.value for row in result.rows("cka", "score")])
 
     def with_ckatorch(texts: list[str] = texts) -> None:
-        a, b = (layer_means(model, texts) for model in models)
+        a, b = layers[:] = [layer_means(model, texts) for model in models]
+        start = clock()
         scores["ckatorch"] = np.array([float(cka_base(x, y, unbiased=True)) for x in a for y in b])
+        comparing.append(clock() - start)
 
     for side in (with_terrain, with_ckatorch):
         side(texts[:8])  # imports and first calls
@@ -107,6 +110,11 @@ def pairs(models: list[str], data: terrain.Samples, clock: Clock) -> None:
     gaps = np.abs(scores["terrain"] - scores["ckatorch"])
     print(f"{len(gaps)} pairs of layers on {len(texts):,} texts; the largest difference is {gaps.max():.1e}")
     print(f"terrain with 50 shuffles {ours:.1f} s, the script with none {theirs:.1f} s: {theirs / ours:.1f}×")
+    a, b = layers
+    start = clock()
+    list(cka.function(terrain.LayerPairs(a, b, np.ones((len(a), len(b)), bool))))
+    ours, theirs = clock() - start, median(comparing[1:])
+    print(f"of that, comparing the layers: {ours:.2f} s and {theirs:.2f} s: {theirs / ours:.0f}×")
 
 
 def peak_megabytes(model: str, tokens: int) -> float:
@@ -128,7 +136,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--images", type=Path)
-    parser.add_argument("--samples", type=int, default=500)
+    parser.add_argument("--samples", type=int, default=1000)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with one thread")
     given = parser.parse_args()
     torch.set_grad_enabled(False)
