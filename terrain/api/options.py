@@ -2,12 +2,13 @@
 
 import os
 import uuid
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Literal
 
 from terrain.algebra.devices import pick_devices
+from terrain.aliases import Config
 from terrain.api.keywords import ModelLike, check_keywords
 from terrain.api.keywords import Names as Names
 from terrain.errors import TerrainError, unknown
@@ -33,7 +34,7 @@ class Options:
     only: Names = None
     layers: Layers = None
     view: Literal["stored", "folded"] = "stored"
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Config = field(default_factory=dict)
     seed: int = 0
     revision: str | None = None
     subfolder: str | None = None
@@ -50,7 +51,7 @@ class Options:
     force: bool = False
 
     @classmethod
-    def of(cls, verb: Callable[..., object], given: Mapping[str, Any]) -> "Options":
+    def of(cls, verb: Callable[..., object], given: Config) -> "Options":
         """From a verb's keyword arguments. A mistyped one gets a suggestion."""
         given = check_keywords(verb, given, {option.name: option.type for option in fields(cls)})
         layers = given.get("layers")
@@ -148,7 +149,7 @@ def _names(names: Names) -> list[str]:
     return [part.strip().lower() for part in parts if part.strip()]
 
 
-def _converted(key: str, value: Any, default: Any) -> Any:
+def _converted(key: str, value: object, default: object) -> object:
     """Text from the command line takes the type of the setting's default."""
     if not isinstance(value, str) or not isinstance(default, int | float):
         return value

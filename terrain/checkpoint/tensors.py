@@ -10,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from terrain.aliases import Json
 from terrain.errors import TerrainError
 from terrain.sources.ranges import File, Span
 
-Floats = NDArray[np.floating[Any]]
+Floats = NDArray[np.floating]
 # The order of a kernel's first two axes. A transposed convolution has "in, out".
 Axes = Literal["out, in", "in, out", "unknown"]
 
@@ -28,6 +29,7 @@ ROUNDOFF = {
     "float8_e5m2": 2.0**-3,
     "float8_e5m2fnuz": 2.0**-3,
 }
+_FEW = 2**13  # values, which a plain cast converts soonest
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +130,8 @@ class FileTensor(Tensor):
         values = self._read_bits(rows)
         if self.dtype == "bfloat16":  # the upper half of a float32
             return np.asarray(np.left_shift(values, 16, dtype=np.uint32, order="C")).view(np.float32)
+        if self.dtype == "float16" and values.size > _FEW:
+            return _widened(values)
         return values.astype(np.float64 if self.dtype == "float64" else np.float32, order="C", copy=False)
 
     def read_stored(self, rows: slice = slice(None)) -> NDArray[Any]:
@@ -157,7 +161,7 @@ class FileTensor(Tensor):
         return np.ndarray(self.span(rows)[1], self._element, raw, strides=self._steps)
 
     @property
-    def _element(self) -> np.dtype[Any]:
+    def _element(self) -> np.dtype:
         if self.dtype.startswith("float8"):
             import ml_dtypes  # noqa: F401  (teaches NumPy these types; too slow an import for bfloat16 alone)
         return np.dtype(np.uint16 if self.dtype == "bfloat16" else self.dtype)
@@ -173,6 +177,16 @@ class FileTensor(Tensor):
         """The bytes from the first value of a block of this shape to the end of its last."""
         last = sum((n - 1) * step for n, step in zip(shape, self._steps, strict=True))
         return last + self._element.itemsize if all(shape) else 0
+
+
+def _widened(halves: NDArray[np.generic]) -> Floats:
+    """float16 as float32, several times faster than NumPy's cast: move the fields, and rebias the exponent."""
+    bits = np.left_shift(halves.view(np.int16), 13, dtype=np.int32, order="C").view(np.uint32)
+    bits &= 0x8FFF_FFFF  # the copies of the sign
+    values = bits.view(np.float32)
+    values *= 2.0 ** (127 - 15)
+    finite = -(2**16) < values.min() and values.max() < 2**16  # NaN and infinity came out as numbers beyond
+    return values if finite else halves.astype(np.float32, order="C")
 
 
 @dataclass
@@ -197,7 +211,7 @@ class Checkpoint:
     """
 
     tensors: dict[str, Tensor]
-    config: dict[str, Any] = field(default_factory=dict)
+    config: Json = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     unread: set[str] = field(default_factory=set)
     names: dict[str, str] = field(default_factory=dict)
