@@ -60,12 +60,12 @@ class Backend:
         return None
 
     def eigenvalues(self, symmetric: Array) -> Array:
-        """Ascending and in float64, of one matrix or a batch."""
+        """The eigenvalues of one matrix or of a batch, from the smallest up, in float64."""
         double = self.xp.astype(symmetric, self.xp.float64, copy=False)
         return self.xp.linalg.eigvalsh(double.mT)  # transposed, it is in LAPACK's order
 
     def tridiagonal_eigenvalues(self, diagonal: Vector, beside: Vector) -> Vector:
-        """Ascending."""
+        """The eigenvalues of a symmetric tridiagonal matrix, from the smallest up."""
         from scipy.linalg import eigvalsh_tridiagonal
 
         return eigvalsh_tridiagonal(diagonal, beside, lapack_driver="sterf")

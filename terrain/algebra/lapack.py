@@ -124,7 +124,7 @@ def gram(blocks: Iterable[Floats], side: int, dtype: DTypeLike = np.float64) -> 
 
 
 def eigenvalues(symmetric: Floats) -> Floats:
-    """Ascending. The reduction has the matrix's own precision, and the rest is in float64."""
+    """From the smallest up. The reduction has the matrix's own precision, and the rest is in float64."""
     reduce = _in_one_stage if symmetric.nbytes < _CACHE else _in_two_stages
     return tridiagonal_eigenvalues(*reduce(_copy(symmetric)))
 
@@ -150,7 +150,7 @@ def _in_two_stages(a: Floats) -> tuple[Floats, Floats]:
 
 
 def tridiagonal_eigenvalues(diagonal: Floats, beside: Floats) -> NDArray[np.float64]:
-    """Ascending, in float64."""
+    """The eigenvalues of a symmetric tridiagonal matrix, from the smallest up, in float64."""
     assert len(beside) == len(diagonal) - 1
     values, rest = np.array(diagonal, np.float64), np.array(beside, np.float64)
     if not np.isfinite(values.sum() + rest.sum()) or _call("sterf", np.float64, len(values), values, rest):

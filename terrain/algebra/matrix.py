@@ -54,7 +54,7 @@ class Matrix:
         self.kernel = math.prod(weight.shape[2:])
         self._grams: dict[tuple[Side, bool], Array] = {}
 
-    def random(self, purpose: str = "") -> np.random.Generator:
+    def random(self, purpose: str = "") -> "np.random.Generator":
         """Seeded by the run and the address, so that no order, worker or device changes what it draws."""
         return np.random.default_rng(int(digest(self.seed, self.address[1:], purpose), 16))
 

@@ -189,10 +189,8 @@ class _Comparison:
 
 
 def _stack_pairs(stacks: Names) -> list[tuple[str, str]]:
-    entries = [
-        entry for text in ([stacks] if isinstance(stacks, str) else stacks or ()) for entry in text.split(",")
-    ]
-    pairs = [entry.strip().partition(":")[::2] for entry in entries]
+    texts = [stacks] if isinstance(stacks, str) else stacks
+    pairs = [entry.strip().partition(":")[::2] for text in texts or () for entry in text.split(",")]
     if not all(a and b for a, b in pairs):
         raise TerrainError("--stacks takes pairs of names, as in --stacks encoder:text")
     return pairs

@@ -74,8 +74,8 @@ class Options:
     def kinds(self) -> list[str]:
         """`attention` covers cross-attention too."""
         chosen = _names(self.only) or list(KINDS)
-        for kind in set(chosen) - set(KINDS):
-            raise unknown("kind", kind, KINDS)
+        if strange := set(chosen) - set(KINDS):
+            raise unknown("kind", min(strange), KINDS)
         return [kind for kind in KINDS if kind in chosen or kind.removeprefix("cross_") in chosen]
 
     def choose_metrics(self, scopes: Collection[str], command: str) -> list[Choice]:
@@ -145,8 +145,8 @@ def _choice(metric: str | Metric) -> Choice:
 
 
 def _names(names: Names) -> list[str]:
-    parts = names.split(",") if isinstance(names, str) else names or ()
-    return [part.strip().lower() for part in parts if part.strip()]
+    parts = names.split(",") if isinstance(names, str) else names
+    return [part.strip().lower() for part in parts or () if part.strip()]
 
 
 def _converted(key: str, value: object, default: object) -> object:

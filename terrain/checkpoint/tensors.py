@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -160,13 +161,13 @@ class FileTensor(Tensor):
         raw = self.file.read(place.offset, place.length)
         return np.ndarray(self.span(rows)[1], self._element, raw, strides=self._steps)
 
-    @property
+    @cached_property
     def _element(self) -> np.dtype:
         if self.dtype.startswith("float8"):
             import ml_dtypes  # noqa: F401  (teaches NumPy these types; too slow an import for bfloat16 alone)
         return np.dtype(np.uint16 if self.dtype == "bfloat16" else self.dtype)
 
-    @property
+    @cached_property
     def _steps(self) -> list[int]:
         """The strides, in bytes."""
         strides = self.strides or [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
@@ -185,7 +186,7 @@ def _widened(halves: NDArray[np.generic]) -> Floats:
     bits &= 0x8FFF_FFFF  # the copies of the sign
     values = bits.view(np.float32)
     values *= 2.0 ** (127 - 15)
-    finite = -(2**16) < values.min() and values.max() < 2**16  # NaN and infinity came out as numbers beyond
+    finite = values.min() > -(2**16) and values.max() < 2**16  # NaN and infinity came out as numbers beyond
     return values if finite else halves.astype(np.float32, order="C")
 
 

@@ -89,6 +89,15 @@ def test_half_precision_gives_the_numbers_of_its_values(dtype):
         assert_same_numbers(terrain.profile(source, metrics="sparsity,qk", heads=4), exact)
 
 
+@pytest.mark.parametrize("broken", [False, True])
+def test_every_float16_is_read_as_its_value(broken):
+    halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    halves = (halves if broken else halves[halves.isfinite()]).reshape(-1, 64).T
+    torch.save({"x.weight": halves}, "all.bin")
+    [(_, weight)] = terrain.inspect("all.bin").layout.items()
+    assert weight.read().tobytes() == halves.numpy().astype(np.float32).tobytes()
+
+
 def test_a_folder_of_variants_gives_one_set_and_names_it(clean):
     folder = save_bert("model", bert_weights(12, 16))
     save_file({name: t.half() for name, t in tensors().items()}, folder / "model.fp16.safetensors")

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
 import terrain
 from support import BERT_NAMES, gaussian, key, measure, rotation, save_bert, with_spectrum
@@ -52,6 +54,18 @@ def test_the_chance_of_symmetry_is_the_mean_of_a_simulation():
         assert row.chance == pytest.approx(share(q[:, :size].mT @ k[:, :size], 1).mean() / 4, abs=0.002)
     deviation = result.rows("qk", "symmetry_deviation")[0]
     assert deviation.chance == pytest.approx(np.sqrt(share(q @ k.mT, -1)).mean(), abs=0.004)
+
+
+def test_new_latent_attention_scores_chance():
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    latents = {"q_lora_rank": 96, "kv_lora_rank": 48, "qk_rope_head_dim": 16}
+    sizes = {"hidden_size": 256, "intermediate_size": 16, "vocab_size": 16, "num_hidden_layers": 3}
+    torch.manual_seed(0)
+    model = transformers.DeepseekV3Model(transformers.DeepseekV3Config(**heads, **latents, **sizes))
+    frame = terrain.profile(model, metrics="qk,ov,logit_scale").frame().dropna(subset="head")
+    assert frame.beyond.notna().all() and not frame.beyond.any()
+    for _, rows in frame.groupby(["metric", "statistic"]):
+        assert 0.4 < ((rows.value - rows.chance) / rows.chance_sd).std() < 2
 
 
 def test_gaussian_weights_score_chance_in_a_comparison():

@@ -1,7 +1,7 @@
 """What `qk` and `ov` share: each head's product AᵀB, studied through head-size matrices alone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import numpy as np
@@ -13,6 +13,7 @@ UNEQUAL = "the two sides differ in width, so the product is not square"
 NO_HEADS = "the number of heads is unknown; give it with --heads"
 UNFOLDED = "on the stored weights: the adapter names no fixed norm to fold"
 INFERRED = "the head count is inferred: it is that of the published model which the file resembles"
+TURNS = 4
 FUNCTIONAL: tuple[terrain.Symmetry, ...] = ("order", "rotation", "rescaling")
 
 
@@ -34,10 +35,8 @@ def folds(wanted: bool, a: Matrix, b: Matrix, role: str) -> tuple[bool, str | No
     return True, None
 
 
-def positivity(cores: Array) -> Array:
-    """Σλ/Σ|λ| of each square matrix."""
-    eigenvalues = np.linalg.eigvals(cores)
-    return eigenvalues.real.sum(axis=-1) / np.abs(eigenvalues).sum(axis=-1)
+def is_latent(block: Attention) -> bool:
+    return any(matrix.weight.is_product for matrix in (block.q, block.k, block.v))
 
 
 def head_values(
@@ -48,21 +47,43 @@ def head_values(
     remark = "; ".join(filter(None, [remark, INFERRED if block.heads_inferred else None])) or None
     root_a, root_b = (terrain.gram_root(block.head_products(x, x)) for x in (a, b))
     sigma = terrain.singular_values(root_a.mT @ root_b)
+    latent = is_latent(block)
 
-    def rows(name: str, values: Array, chance: float, spread: float) -> Iterator[Value]:
-        for head, value in enumerate(values):
-            note = UNEQUAL if value is None else remark if sigma[head, 0] else "the head's product is zero"
-            yield Value(name, value, chance, spread, note, head=head, role=role)
+    def rows(name: str, values: Array, chance: Array, spread: Array) -> Iterator[Value]:
+        for head, (value, mean, sd) in enumerate(np.broadcast(values, chance, spread)):
+            note = remark if sigma[head, 0] else "the head's product is zero"
+            yield Value(name, value, mean, sd, note, head=head, role=role)
 
-    yield from rows("effective_rank", terrain.effective_rank(sigma), *rank_chance(size, width, b.shape[2]))
-    signs = symmetries = [None] * len(sigma)
-    if width == b.shape[2]:
-        core = block.head_products(b, a)
-        signs = positivity(core)
-        symmetries = 0.5 + 0.5 * (core * core.mT).sum(axis=(1, 2)) / (sigma**2).sum(axis=1)
-    yield from rows("positivity", signs, 0, positivity_spread(size, width))
+    if latent:
+        chance = turned_chance(root_a, root_b, terrain.effective_rank)
+    else:
+        chance = rank_chance(size, width, b.shape[2])
+    yield from rows("effective_rank", terrain.effective_rank(sigma), *chance)
+    if width != b.shape[2]:
+        for name in ("positivity", "symmetry") if symmetry else ("positivity",):
+            yield from (Value(name, note=UNEQUAL, head=head, role=role) for head in range(len(sigma)))
+        return
+    core, energy = block.head_products(b, a), (sigma**2).sum(axis=1)
+    eigenvalues = np.linalg.eigvals(core)
+    total = np.abs(eigenvalues).sum(axis=1)
+    spread = np.sqrt(energy / width) / total if latent else positivity_spread(size, width)
+    yield from rows("positivity", eigenvalues.real.sum(axis=1) / total, 0, spread)
     if symmetry:
+        symmetries = 0.5 + 0.5 * (core * core.mT).sum(axis=(1, 2)) / energy
         yield from rows("symmetry", symmetries, *symmetry_chance(size, width))
+
+
+def turned_chance(root_a: Array, root_b: Array, statistic: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Each head's mean and sd of a statistic of σ, with its two sides turned against each other at random.
+
+    It is the chance level of latent attention, whose products of factors are not Gaussian even when new.
+    """
+    size = root_a.shape[-1]
+    turns = np.linalg.qr(np.random.default_rng(size).standard_normal((TURNS, size, size)))[0]
+    draws = np.array([statistic(terrain.singular_values(root_a.mT @ turn @ root_b)) for turn in turns])
+    mean = draws.mean(axis=0)
+    shares = (draws.var(axis=0, ddof=1) / mean**2)[mean > 0]  # so few draws are pooled over the heads
+    return mean, mean * math.sqrt(shares.sum() / max(len(shares), 1) * (1 + 1 / TURNS))
 
 
 @terrain.once

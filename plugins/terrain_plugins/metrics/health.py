@@ -55,7 +55,7 @@ def health(w: Matrix) -> Iterator[Value]:
     for name, norms in (("idle_rows", rows), ("idle_columns", columns)):
         idle = np.flatnonzero(norms <= IDLE * usual(norms))
         yield Value(name, len(idle) / len(norms), 0, 0, values=idle)
-    yield Value("zero_lines", np.count_nonzero(rows == 0) + np.count_nonzero(columns == 0), 0, 0)
+    yield Value("zero_lines", int(np.count_nonzero(rows == 0) + np.count_nonzero(columns == 0)), 0, 0)
 
 
 def usual(norms: NDArray[np.float64]) -> float:

@@ -7,7 +7,15 @@ import numpy as np
 
 import terrain
 from terrain import Attention, Statistic, Undefined, Value, metric
-from terrain_plugins.metrics._heads import FUNCTIONAL, INFERRED, NO_HEADS, folds, require_weights
+from terrain_plugins.metrics._heads import (
+    FUNCTIONAL,
+    INFERRED,
+    NO_HEADS,
+    folds,
+    is_latent,
+    require_weights,
+    turned_chance,
+)
 
 NORMED = "queries and keys are normalised, so this is the bound that their gains set"
 
@@ -33,16 +41,17 @@ def logit_scale(block: Attention) -> Iterator[Value]:
         yield from (Value("largest", bound, note=NORMED, head=head) for head in range(block.heads))
         return
     note = "; ".join(filter(None, [note, INFERRED if block.heads_inferred else None])) or None
-    queries, keys = (
-        block.head_products(x, x) for x in (block.by_head("q", folded), block.by_head("k", folded))
-    )
-    largest = terrain.singular_values(terrain.gram_root(queries).mT @ terrain.gram_root(keys))[:, 0]
-    # Chance has Gaussian queries and keys of the same rms.
-    energies = np.trace(queries, axis1=1, axis2=2) * np.trace(keys, axis1=1, axis2=2)
-    rms_products = np.sqrt(energies / math.prod(widths)) / size
-    unit, (chance, spread) = math.sqrt(math.prod(widths) / size), _chance(*widths, size)
-    for head, (sigma, rms) in enumerate(zip(largest, rms_products, strict=True)):
-        yield Value("largest", unit * sigma, unit * rms * chance, unit * rms * spread, note, head=head)
+    sides = block.by_head("q", folded), block.by_head("k", folded)
+    queries, keys = (terrain.gram_root(block.head_products(x, x)) for x in sides)
+    largest = terrain.singular_values(queries.mT @ keys)[:, 0]
+    if is_latent(block):
+        chance, spread = turned_chance(queries, keys, lambda sigma: sigma[:, 0])
+    else:  # Gaussian queries and keys of the same rms
+        norms_product = np.linalg.matrix_norm(queries) * np.linalg.matrix_norm(keys)
+        chance, spread = np.outer(_chance(*widths, size), norms_product / math.sqrt(math.prod(widths)) / size)
+    in_logits = math.sqrt(math.prod(widths) / size) * np.column_stack([largest, chance, spread])
+    for head, (value, mean, sd) in enumerate(in_logits):
+        yield Value("largest", value, mean, sd, note, head=head)
 
 
 @terrain.once
