@@ -103,6 +103,7 @@ class LayerPairs:
 
     @property
     def samples(self) -> int:
+        """The number of rows in each layer."""
         return len(self.a[0])
 
     def against_shuffles(

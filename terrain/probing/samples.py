@@ -56,10 +56,12 @@ class Samples:
 
     @property
     def has_texts(self) -> bool:
+        """Whether a text model can read the items."""
         return self.items[0].text is not None
 
     @property
     def has_pictures(self) -> bool:
+        """Whether a vision model can read the items."""
         return self.items[0].picture is not None
 
     def drawn(self, most: int | None, seed: int) -> "Samples":
@@ -88,7 +90,11 @@ class Samples:
 
 @dataclass(frozen=True)
 class DataFiles:
-    """What the user gave as `--data`, `--images` and `--split`."""
+    """What the user gave as `--data`, `--images` and `--split`.
+
+    Example:
+        DataFiles(Path("captions.csv"), images=Path("photos"))
+    """
 
     path: Path
     images: Path | None = None
@@ -96,6 +102,7 @@ class DataFiles:
 
     @property
     def name(self) -> str:
+        """The last part of the path, which names the result."""
         return Path(os.path.abspath(self.path)).name.encode(errors="replace").decode()
 
 
@@ -109,6 +116,9 @@ def reader(function: Callable[[DataFiles], Samples | None]) -> Reader:
 
     Args:
         function: Returns the samples, or None if the files are not of its kind. terrain's own is asked last.
+
+    Returns:
+        The plugin, for an entry point to name.
 
     Example:
         @reader

@@ -69,9 +69,10 @@ class ProbeTask(Task):
 
         def place(tallies: Tallies) -> Columns:
             address = tallies.tap.address
+            module = tallies.name or str(address)
             return {
                 "model": subject.model.name,
-                "tensor": stored[address].key if address in stored else tallies.name or str(address),
+                "tensor": stored[address].key if address in stored else module,
                 **address._asdict(),
                 "shape": [tallies.tokens, tallies.width],
                 "dtype": self.method.dtype,

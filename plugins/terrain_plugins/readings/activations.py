@@ -225,8 +225,8 @@ def _say_data(result: Result) -> Iterator[str]:
     fed = result.metadata["fed"]
     for about in result.metadata["data"]:
         if "samples" in about:
-            both = about["texts"] and about["pictures"]
-            what = "pictures with their first captions" if both else "texts" if about["texts"] else "pictures"
+            pictures = "pictures with their first captions" if about["texts"] else "pictures"
+            what = pictures if about["pictures"] else "texts"
             part = f", chosen by {about['part']}" if about["part"] else ""
             yield f"Data: {about['samples']:,} {what} of {about['name']}{part}."
         if about.get("skipped"):
@@ -245,4 +245,4 @@ def _noun(word: str, count: int) -> str:
 
 def _some(numbers: Iterable[int]) -> str:
     listed = [*map(str, numbers)]
-    return ", ".join(listed[:SHOWN]) + (f" and {len(listed) - SHOWN:,} more" if listed[SHOWN:] else "")
+    return ", ".join(listed[:SHOWN]) + (f" and {len(listed) - SHOWN:,} more" if len(listed) > SHOWN else "")
