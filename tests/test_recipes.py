@@ -93,7 +93,7 @@ def test_a_recipe_prints_what_the_page_shows(title, command):
 
 RESULTS = {
     "check": (a_merge, ["check chat --against base"]),
-    "profile": (a_merge, ["profile base"]),
+    "profile": (a_merge, ["profile base chat code"]),
     "compare": (a_merge, ["compare chat code --base base"]),
     "lineage": (a_merge, ["lineage base chat", "lineage merged --from chat code"]),
     "track": (a_run, ["track run --metrics health"]),
