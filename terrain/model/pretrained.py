@@ -1,6 +1,7 @@
 """The library's own model with a checkpoint's weights, and its tokenizer and pixels. No remote code is run."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -158,6 +159,7 @@ def _load_transformers(config: Json, weights: dict[str, torch.Tensor], dtype: to
 
 def _load_diffusers(config: Json, weights: dict[str, torch.Tensor], dtype: torch.dtype) -> Loaded:
     module = cast("ModelMixin", build(config))
-    module._fix_state_dict_keys_on_load(weights)  # older VAEs have other names for their attention
-    missing = module.load_state_dict(weights, strict=False, assign=True).missing_keys
+    renamed = OrderedDict(weights)
+    module._fix_state_dict_keys_on_load(renamed)  # older VAEs have other names for their attention
+    missing = module.load_state_dict(renamed, strict=False, assign=True).missing_keys
     return module, missing
