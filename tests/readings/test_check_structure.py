@@ -92,3 +92,12 @@ def test_a_box_head_may_be_zero_until_the_model_is_trained():
     assert not checked(untrained | boxes)
     assert checked(HEALTHY | boxes) == [("zero", *boxes)]
     assert checked(untrained | {UP: 0 * HEALTHY[UP]}) == [("zero", UP)]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "fails"),
+    [("input_max", np.inf, False), ("input_max", np.nan, True), ("scale", np.inf, True)],
+)
+def test_only_a_bound_may_be_infinite(name, value, fails):
+    weights = {"x.weight": gaussian(32, 32), f"x.{name}": np.array(value, np.float32)}
+    assert [finding.kind for finding in terrain.check(weights).findings] == ["nonfinite"] * fails

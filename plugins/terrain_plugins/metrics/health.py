@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from terrain import Matrix, Statistic, Undefined, Value, metric
 
 IDLE = 0.01  # of the usual norm
+NO_NAN = "all are infinite, and none is NaN"
 
 
 @metric(
@@ -29,10 +30,11 @@ IDLE = 0.01  # of the usual norm
 def health(w: Matrix) -> Iterator[Value]:
     """NaN, scale, outliers, and idle or repeated rows, in one pass over every stored tensor."""
     xp, broken, largest = w.xp, 0, w.max_abs
+    note = NO_NAN if math.isinf(largest) else None
     if not w.finite:
         broken = sum(int(xp.count_nonzero(~xp.isfinite(block))) for block in w.blocks())
         largest = max(float(xp.max(xp.where(xp.isfinite(block), xp.abs(block), 0.0))) for block in w.blocks())
-    yield Value("nonfinite", broken, 0, 0)
+    yield Value("nonfinite", broken, 0, 0, note)
     yield Value("max_abs", largest)
     if w.weight.is_product:
         yield Value("duplicate_rows", note="heads may share rows of a product; its factors are checked")

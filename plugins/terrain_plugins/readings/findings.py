@@ -1,11 +1,13 @@
 """Is anything broken? Each check names a tensor, and says what is wrong with it."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
 from terrain import Conclusions, Finding, Json, Result, Row, grouped, reading
+from terrain_plugins.metrics.health import NO_NAN
 from terrain_plugins.readings import _against, _levels, _scales, _units, _vectors
 from terrain_plugins.readings._tensors import Notice, Tensors
 
@@ -17,6 +19,7 @@ BATCH_NORM_EPSILON = 1e-5
 SHARD = 1 / 8  # of a tensor
 SHORTEST_RUN = 16
 MOST_PADDING = 1024  # rows of zeros that a healthy token table may end in
+_BOUND = re.compile(r"[._](min|max)(_val)?$")
 
 
 @reading
@@ -102,7 +105,9 @@ def header_faults(model: Json) -> Iterator[Finding]:
 def extreme_values(tensors: Tensors) -> Iterator[Finding]:
     for row in tensors.rows("nonfinite"):
         largest, peak = tensors.value("max_abs", row) or 0, tensors.value("peak", row) or 0
-        if row.value:
+        if row.value and _is_open_bound(tensors, row):
+            yield Notice("nonfinite", row.tensor, "it is infinite, as a bound is that has not been set.")
+        elif row.value:
             text = f"NaN or infinity stands for {row.value:,.0f} of its values, and spreads to every output."
             yield Finding("nonfinite", row.tensor, text)
         elif largest > FLOAT16_MAX:
@@ -113,6 +118,11 @@ def extreme_values(tensors: Tensors) -> Iterator[Finding]:
                 f"its largest value, {largest:.3g}, is {peak:,.0f} times a usual one, as after a flipped bit."
             )
             yield Finding("outlier", row.tensor, text)
+
+
+def _is_open_bound(tensors: Tensors, row: Row) -> bool:
+    """A clipped layer's limits start at ±∞, and so do those of a quantisation observer."""
+    return row.note == NO_NAN and not tensors.is_matrix(row) and bool(_BOUND.search(row.tensor))
 
 
 def wrong_type(tensors: Tensors) -> Iterator[Finding]:
