@@ -59,9 +59,7 @@ def change(before: LlamaForCausalLM, after: LlamaForCausalLM) -> float:
 
 def answer(a: object, b: object) -> str:
     found = terrain.lineage(a, b).metadata
-    evidence = found["nearest_strangers"] or found["edges"][0]["evidence"]
-    measure = f"{evidence['statistic']} {evidence['value']:.2f}"
-    return f"related {found['related']}, same-start {bool(found['same_start'])}, {measure}"
+    return f"related {found['related']}, as {found['reason']}"
 
 
 def main() -> None:

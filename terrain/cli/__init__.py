@@ -58,6 +58,7 @@ def cli() -> None:
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool holds on to what is freed
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # or its idle threads spin for a tenth of a second
     # Or Python spends a tenth of a second on collecting what the exit frees anyway.
     atexit.register(gc.freeze)
     gc.set_threshold(300_000)  # more than the imports make; a collection would also walk a large model's rows

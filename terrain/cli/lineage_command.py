@@ -52,6 +52,9 @@ def lineage(
 
     One MODEL alone is placed among those that were read before, whose weights may be gone.
     """
+    # Imported from deeper down, NumPy makes Python map and unmap a block of its stack 1,700 times.
+    import numpy  # noqa: F401
+
     result = terrain.lineage(*models, parents=parents, base=base, out=out, **rest)
     if as_json:
         click.echo(json.dumps(terrain.summary(result), indent=1))
