@@ -165,7 +165,7 @@ def fingerprint(model: Model, budget: int | None = BUDGET) -> Fingerprint:
 def centred(descriptions: NDArray[np.int8], features: NDArray[np.bool_] | None = None) -> Floats:
     """`[…, units, features]` at unit length, less what a block's units share."""
     values = unit((descriptions if features is None else descriptions * features).astype(np.float32))
-    present = (np.vecdot(values, values, keepdims=True) > 0).astype(np.float32)
+    present = (np.vecdot(values, values)[..., None] > 0).astype(np.float32)
     values -= present * (present.mT @ values / np.maximum(present.sum(axis=-2, keepdims=True), 1))
     return unit(values)
 

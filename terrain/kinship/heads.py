@@ -22,7 +22,7 @@ def align_heads(block: Mapping[str, Member], size: int, rotary: bool) -> Iterato
     """
     heads = {role: _by_head(member, size) for role, member in block.items()}
     groups = [len(heads["q"][side]) // len(heads["k"][side]) for side in (0, 1)]
-    order = match_units(*(_forms(heads, side, groups[side]) for side in (0, 1)))
+    order = match_units(_forms(heads, 0, groups[0]), _forms(heads, 1, groups[1]))
     if order is None:
         return
     shared = np.unique(np.stack([order.a // groups[0], order.b // groups[1]]), axis=1)

@@ -51,7 +51,10 @@ def finite(values: Floats) -> Floats:
 
 def unit(values: Floats, axis: int = -1) -> Floats:
     """At unit length along an axis. Zeros stay zeros."""
-    lengths = np.sqrt(np.vecdot(values, values, axis=axis, keepdims=True))
+    if axis == -1:
+        lengths = np.sqrt(np.vecdot(values, values))[..., None]
+    else:  # where a dot product would take long strides
+        lengths = np.sqrt(np.sum(values * values, axis=axis, keepdims=True))
     return values / np.where(lengths > 0, lengths, 1)
 
 

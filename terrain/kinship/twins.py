@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import median
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _LOPSIDED = 2  # times as far as the other's, that one model's gains have moved
 _YOUNG = 0.1  # how far the gains are from 1, in rms, while the initialisation may still dominate the matrices
 _SAMPLE = 16  # gains or matrices
 _SPREADS = 5
+_KNOWN = WeakKeyDictionary[Fingerprint, bool]()  # a zoo asks of each model as often as it has relatives
 
 
 class Twins(NamedTuple):
@@ -35,10 +37,9 @@ class Twins(NamedTuple):
 
 def twins(a: Fingerprint, b: Fingerprint) -> Twins | None:
     """Of two models that are alike. None if more than a random start joins them."""
-    if a.flat.shapes != b.flat.shapes or (a.run and a.run == b.run):
+    if a.flat.shapes != b.flat.shapes or (a.run and a.run == b.run) or not (_is_young(a) and _is_young(b)):
         return None
-    gains = list(islice(_gains(a, b), _SAMPLE))
-    trained = [(x, y) for x, y in gains if x.min() < x.max() or y.min() < y.max()]
+    trained = _trained_gains(a, b)
     kept, gap = _kept_of_gains(trained) if trained else (_kept_of_structure(_matrices(a, b)), 1.0)
     # Where one model has learned far more, its later learning blurs the slope, and wears away the earlier.
     lopsided = gap > _LOPSIDED
@@ -57,6 +58,26 @@ def twins(a: Fingerprint, b: Fingerprint) -> Twins | None:
     )
 
 
+def _is_young(model: Fingerprint) -> bool:
+    """It has learned something, but so little that its start may still dominate."""
+    if model not in _KNOWN:
+        if gains := [gain for gain, _ in _trained_gains(model, model)]:
+            # Not half of them, since a batch norm's variances are positive too.
+            _KNOWN[model] = 3 * sum(map(_near_one, gains)) >= len(gains)
+        else:
+            matrices = [values for values, _ in _matrices(model, model)]
+            _KNOWN[model] = bool(matrices) and _structure(matrices) >= 3
+    return _KNOWN[model]
+
+
+def _near_one(gain: Floats) -> bool:
+    return float(np.square(gain - 1).mean()) < _YOUNG**2
+
+
+def _trained_gains(a: Fingerprint, b: Fingerprint) -> list[tuple[Floats, Floats]]:
+    return [(x, y) for x, y in islice(_gains(a, b), _SAMPLE) if x.min() < x.max() or y.min() < y.max()]
+
+
 def _gains(a: Fingerprint, b: Fingerprint) -> Iterator[tuple[Floats, Floats]]:
     """The vectors that are positive throughout. They start at 1, so all their variation was learned."""
     for address, mine in a.corners.items():
@@ -72,27 +93,24 @@ def _kept_of_gains(gains: list[tuple[Floats, Floats]]) -> tuple[float, float]:
     """
     slopes, gaps = [], []
     for mine, theirs in gains:
-        both = np.stack([mine, theirs]) - 1
-        if np.square(both).mean(axis=1).max() < _YOUNG**2:
+        if _near_one(mine) and _near_one(theirs):
+            both = np.stack([mine, theirs])
             both -= both.mean(axis=1, keepdims=True)
             gram = both @ both.T
             least, most = sorted(gram.diagonal().tolist())
-            # An untrained model is the start itself.
+            # A gain that has not moved is the start itself.
             slopes.append(float(gram[0, 1]) / least if least else 1.0)
             gaps.append(math.sqrt(most / least) if least else 1.0)
-    # Not half of them, since a batch norm's variances are positive too.
-    return (median(slopes), median(gaps)) if 3 * len(slopes) >= len(gains) else (1.0, 1.0)
+    return (median(slopes), median(gaps)) if slopes else (1.0, 1.0)
 
 
 def _kept_of_structure(matrices: list[tuple[Floats, Floats]]) -> float:
     """The same slope where no gains were trained, from the squared size of what is not random in the matrices."""
-    if not matrices or any(_structure([pair[side] for pair in matrices]) < 3 for side in (0, 1)):
-        return 1.0
     slopes = []
     for x, y in matrices:
         mine, theirs, apart = (math.sqrt(abs(_cycles(each))) for each in (x, y, x - y))
         slopes.append((mine + theirs - apart) / (2 * min(mine, theirs) or 1))
-    return median(slopes)
+    return median(slopes or [1.0])
 
 
 def _matrices(a: Fingerprint, b: Fingerprint) -> list[tuple[Floats, Floats]]:

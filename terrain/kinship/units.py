@@ -166,7 +166,7 @@ def _quantiles(sides: Floats) -> Floats:
     """Of `[2, units, width]`: each unit's largest magnitudes, at ranks that thin out towards the bulk."""
     sizes = np.abs(sides)
     sizes.sort()
-    lengths = np.sqrt(np.vecdot(sizes, sizes, keepdims=True))
+    lengths = np.sqrt(np.vecdot(sizes, sizes))[..., None]
     features = sizes.take(-_ranks(sides.shape[2]), axis=2) / np.where(lengths > 0, lengths, 1)
     joined = np.concatenate(features, axis=1)
     return whitened(joined - joined.mean(axis=0), damping=0.02).reshape(len(joined), 2, -1).swapaxes(0, 1)

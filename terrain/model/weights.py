@@ -148,7 +148,7 @@ class Weight:
 
     def wired(self, **changes: Unpack[WiringFields]) -> "Weight":
         """This weight, with these fields of its `Wiring` set. Any further view forgets them."""
-        return Weight(self.key, self.tensor, self.views, Wiring(**vars(self.wiring) | changes), self.note)
+        return Weight(self.key, self.tensor, self.views, replace(self.wiring, **changes), self.note)
 
     @property
     def foldable(self) -> bool:
