@@ -43,10 +43,9 @@ class Block:
     @property
     def reads(self) -> list[Weight]:
         """In the order in which they are needed."""
-        norms = self.weight.wiring.before, self.output and self.output.wiring.after
-        return [
-            weight for weight in (*(norm and norm.gain for norm in norms), self.output, self.weight) if weight
-        ]
+        norms = self.output and self.output.wiring.after, self.weight.wiring.before
+        gains = (norm.gain for norm in norms if norm)
+        return [weight for weight in (self.output, *gains, self.weight) if weight]
 
     @property
     def size(self) -> int:
