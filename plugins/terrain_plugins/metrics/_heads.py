@@ -35,6 +35,11 @@ def folds(wanted: bool, a: Matrix, b: Matrix, role: str) -> tuple[bool, str | No
     return True, None
 
 
+def positivity(eigenvalues: Array) -> Array:
+    """Σλ/Σ|λ|, along the last axis."""
+    return eigenvalues.real.sum(axis=-1) / np.abs(eigenvalues).sum(axis=-1)
+
+
 def is_latent(block: Attention) -> bool:
     return any(matrix.weight.is_product for matrix in (block.q, block.k, block.v))
 
@@ -67,7 +72,7 @@ def head_values(
     eigenvalues = np.linalg.eigvals(core)
     total = np.abs(eigenvalues).sum(axis=1)
     spread = np.sqrt(energy / width) / total if latent else positivity_spread(size, width)
-    yield from rows("positivity", eigenvalues.real.sum(axis=1) / total, 0, spread)
+    yield from rows("positivity", positivity(eigenvalues), 0, spread)
     if symmetry:
         symmetries = 0.5 + 0.5 * (core * core.mT).sum(axis=(1, 2)) / energy
         yield from rows("symmetry", symmetries, *symmetry_chance(size, width))

@@ -76,7 +76,8 @@ class Path:
         if not bool(block.xp.all(block.xp.isfinite(self._through))):
             raise Undefined("a weight on its path has NaN or infinite values")
         v, o = block.by_head("v", folded=True), block.by_head("o", folded=True)
-        return positivity(block.head_products(v @ self._through, o)), self._spread(v.shape[1])
+        cores = block.head_products(v @ self._through, o)
+        return positivity(np.linalg.eigvals(cores)), self._spread(v.shape[1])
 
     def _spread(self, size: int) -> float:
         """Only the path's singular values matter to a Gaussian head."""
@@ -85,7 +86,7 @@ class Path:
             rng = self.model.random("copying")
             heads = (rng.standard_normal((2, size, len(sigma))) for _ in range(DRAWS))
             cores = np.stack([(v * sigma) @ o.T for v, o in heads])
-            self._spreads[size] = float(np.sqrt(np.mean(positivity(cores) ** 2)))
+            self._spreads[size] = float(np.sqrt(np.mean(positivity(np.linalg.eigvals(cores)) ** 2)))
         return self._spreads[size]
 
 
