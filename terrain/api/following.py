@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -119,7 +120,7 @@ class Follower:
 
         So the workers need not wait for either. Profiles stay on this thread, where Ctrl-C reaches them.
         """
-        ahead = set(self._new(found)[1:])  # the first may need a metric that links it to the stored steps
+        ahead = self._ahead(found)
         opened: dict[int, Future[Model]] = {}
         with ThreadPoolExecutor(1) as thread:
             entered: Future[None] | None = None
@@ -143,13 +144,17 @@ class Follower:
             if entered:
                 entered.result()
 
-    def _new(self, found: Sequence[Save]) -> list[int]:
-        """The index of the first readable save of each step that the table lacks."""
+    def _ahead(self, found: Sequence[Save]) -> set[int]:
+        """The index of the first readable save of each new step that follows another new one.
+
+        One that follows a stored step may need a metric that links it to that.
+        """
         firsts: dict[int, int] = {}
         for index, save in enumerate(found):
             if save.progress.step is not None and not save.trouble:
                 firsts.setdefault(save.progress.step, index)
-        return [index for step, index in firsts.items() if step not in self.table.steps]
+        stored = self.table.steps.keys()
+        return {firsts[pair[1]] for pair in pairwise(sorted({*firsts, *stored})) if stored.isdisjoint(pair)}
 
     def _never_read(self, present: Sequence[Save]) -> list[_LeftOut]:
         """Checkpoints that an earlier look could not read, and that are gone."""

@@ -77,10 +77,17 @@ class Timeline:
 
         drawn = [text(aligned(list(columns)), "bold")]
         for line, *cells in zip(lines, *columns.values(), strict=True):
-            found = text(", ".join(line["findings"]), "yellow")
+            found = text(_kinds(list(line["findings"]), room), "yellow")
             found.truncate(room, overflow="ellipsis")
             drawn.append(text(aligned(cells)) + (text("  ") + found if found else ""))
         return drawn
+
+
+def _kinds(kinds: Sequence[str], room: int) -> str:
+    """As many as fit whole, and a count of the rest."""
+    shorter = (f"{', '.join(kinds[:n])} +{len(kinds) - n}" for n in range(len(kinds) - 1, 0, -1))
+    forms = [", ".join(kinds), *shorter]
+    return next((form for form in forms if len(form) <= room), forms[-1])
 
 
 def _beside(value: float | None, chance: float | None) -> str:

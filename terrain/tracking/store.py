@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from filelock import FileLock
 
@@ -14,7 +15,7 @@ from terrain.errors import TerrainError
 from terrain.files import digest
 from terrain.results import table as tables
 from terrain.results.result import RUN, Result
-from terrain.results.store import Slot, keep_earlier
+from terrain.results.store import Slot, keep_earlier, names_a_file
 from terrain.tracking.imprints import Imprints
 
 SCHEMA = pa.schema([("step", pa.int64()), *tables.SCHEMA, ("other_step", pa.int64())])
@@ -57,13 +58,15 @@ class RunTable:
 
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
-        self.work = slot.work / f"run-{digest(slot.origins, slot.out.name)[:16]}"
+        # A folder's own name stays out of it, so that the folder can be renamed with its imprints.
+        file = slot.out.name if names_a_file(slot.out) else ""
+        self.work = slot.work / f"run-{digest(slot.origins, file)[:16]}"
         self.steps: dict[int, Step] = {}
         self.about: Json = {}  # the rest of the metadata
         self.displaced: Path | None = None
         self._waiting: dict[int, Path] = {}
         self._file: pq.ParquetFile | None = None
-        self._groups: dict[int, int] = {}
+        self._groups: dict[int, list[int]] = {}
         self._stored: Json | None = None
         self._kept: set[int] = set()
 
@@ -93,8 +96,8 @@ class RunTable:
         if self._stored:
             tables.require_known_format(path, stored["format_version"])
             self._file = pq.ParquetFile(path.open("rb"))
-            groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-            self._groups = {group.column(0).statistics.min: index for index, group in enumerate(groups)}
+            with tables.opening(path):
+                self._groups = _groups_by_step(self._file)
 
     def _close(self) -> None:
         if self._file:
@@ -112,9 +115,11 @@ class RunTable:
         if not self._file or step not in self._groups:
             return SCHEMA.empty_table()
         try:
-            return stepped(self._file.read_row_group(self._groups[step], use_threads=False), step)
+            rows = self._file.read_row_groups(self._groups[step], use_threads=False)
         except (OSError, ValueError) as error:
             raise TerrainError(f"{self.slot.path} is corrupt; move it away to start anew") from error
+        own = pc.equal(rows["step"], step)
+        return stepped(rows if pc.all(own).as_py() else rows.filter(own), step)
 
     def put(self, step: Step, rows: pa.Table) -> None:
         """Add a step, or replace its rows. Call `keep` first if that loses any."""
@@ -200,6 +205,21 @@ class RunTable:
 
     def _imprints_path(self, weights: str) -> Path:
         return self.work / f"{weights}.imprints"
+
+
+def _groups_by_step(file: pq.ParquetFile) -> dict[int, list[int]]:
+    """A step has one row group to itself, unless another program has saved the table again."""
+    groups: dict[int, list[int]] = {}
+    column = file.schema.names.index("step")
+    for index in range(file.num_row_groups):
+        bounds = file.metadata.row_group(index).column(column).statistics
+        if bounds and bounds.has_min_max and bounds.min == bounds.max:
+            steps = [bounds.min]
+        else:
+            steps = file.read_row_group(index, ["step"], use_threads=False)["step"].unique().to_pylist()
+        for step in steps:
+            groups.setdefault(step, []).append(index)
+    return groups
 
 
 def thinned(steps: Sequence[int], most: int) -> list[int]:

@@ -243,6 +243,41 @@ def test_an_earlier_checkpoint_and_lost_imprints_give_the_same_table():
     )
 
 
+@pytest.mark.parametrize("layout", [{}, {"row_group_size": 100}, {"write_statistics": False}])
+def test_a_table_that_was_saved_again_in_other_row_groups_goes_on(layout):
+    versions = small([10, 20, 30, 40, 50])
+    track(save_run(part(versions, 10, 30, 40)))
+    for step in (50, 20):  # appended, and then written anew
+        pq.write_table(pq.read_table(TABLE), TABLE, **layout)
+        assert rows(track(save_run(part(versions, step))).table) == rows(track(out=None).table)
+
+
+def test_imprints_move_with_their_folder_and_their_loss_is_told():
+    versions = small([10, 20, 30, 40])
+    whole = track(save_run(versions, "whole"), out=None)
+    track(save_run(part(versions, 10, 20)))
+    shutil.rmtree("run")
+    os.rename("profiles", "moved")
+    moved = track(save_run(part(versions, 30)), out="moved")
+    assert rows(terrain.at_step(moved).table) == rows(terrain.at_step(whole, 30).table)
+    assert not terrain.summary(moved)["notices"]
+    for folder in ("run", "moved/.terrain"):
+        shutil.rmtree(folder)
+    [notice] = terrain.summary(track(save_run(part(versions, 40)), out="moved"))["notices"]
+    assert (notice["kind"], notice["step"]) == ("no motion", 40)
+
+
+def test_each_new_step_after_a_stored_one_gets_the_rank_of_that():
+    versions = small([10, 20, 30, 40])
+    track(save_run(part(versions, 20)))
+    shutil.rmtree("run")
+    save_run(part(versions, 10, 30, 40))
+    for file in Path("run").glob("*/*"):  # saved before step 20, which therefore stays
+        os.utime(file, (1, 1))
+    steps = track(metrics="spectrum").metadata["steps"]
+    assert [step["step"] for step in steps if "probed_rank" in step["metrics"]] == [20, 30]
+
+
 def test_a_new_metric_adds_its_rows_and_a_narrower_run_drops_none(reads):
     first = track(save_run(small([10, 20])))
     wider = track(metrics="spectrum")

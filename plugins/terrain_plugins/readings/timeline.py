@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from terrain import Conclusions, Finding, Json, Result, histories, reading
+from terrain import Conclusions, Finding, History, Json, Result, histories, reading
 from terrain_plugins.readings import _growth, _pace
 from terrain_plugins.readings._pace import Histories
 from terrain_plugins.readings._tensors import Notice
@@ -71,6 +71,7 @@ def _in_time(result: Result, run: Histories) -> list[Finding]:
         *_pace.standstills(motion),
         *_of_each_checkpoint(result.metadata["steps"]),
         *_left_out(result),
+        *_without_motion(result, run["motion", "change"]),
     ]
 
     def order(finding: Finding) -> tuple[float, int]:
@@ -127,6 +128,18 @@ def _left_out(result: Result) -> Iterator[Finding]:
             yield Notice(
                 "no step", save["name"], "nothing says at which step it was saved, so it is left out."
             )
+
+
+def _without_motion(result: Result, change: History) -> Iterator[Finding]:
+    """A step after the first that was compared with none. Its silence is no evidence."""
+    alone = set(change.steps[np.isnan(change.other_steps).all(axis=1)].tolist())
+    for before, step in pairwise(result.metadata["steps"]):
+        if step["step"] in alone and change.rows and not step["mismatches"]:  # it may have lost every weight
+            text = (
+                f"{before['name']} and its imprints in .terrain/ are gone, so a jump or restart "
+                "here or at the next checkpoint cannot be seen."
+            )
+            yield Notice("no motion", step["name"], text, step=step["step"])
 
 
 def _looked_at(result: Result) -> list[str]:
