@@ -38,6 +38,15 @@ def test_a_vector_that_was_not_loaded_is_named():
     assert noticed(saved("m", BIASED | {BIAS.format(3): 0 * ONES})) == [("untrained", BIAS.format(3))]
 
 
+def test_a_bias_that_training_took_from_zero_is_no_finding_in_a_comparison():
+    start = saved("start", BIASED | {BIAS.format(n): 0 * ONES for n in range(4)})
+    trained = saved("trained", BIASED)
+    zeros = [("zero", BIAS.format(n)) for n in range(4)]
+    forward = terrain.summary(terrain.compare(start, trained, metrics="delta"))
+    assert not forward["findings"] and named({"findings": forward["notices"]}) == zeros
+    assert named(terrain.summary(terrain.compare(trained, start, metrics="delta"))) == zeros
+
+
 def test_a_bias_may_be_far_smaller_than_its_like_but_not_far_larger():
     name = BIAS.format(1)
     assert checked(BIASED | {name: 50 * BIASED[name]}) == [("stray layer", name)]

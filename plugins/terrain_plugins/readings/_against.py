@@ -6,7 +6,7 @@ from statistics import median
 
 from terrain import Finding, Result, Row, format_number, format_percent, measured
 from terrain_plugins.readings._changes import changed_rows
-from terrain_plugins.readings._tensors import Tensors
+from terrain_plugins.readings._tensors import Notice, Tensors
 
 RUNAWAY = 1.0  # a change as large as the weight itself
 APART, LEAST_APART = 20, 0.25  # or this many times the other matrices' change, and at least this much
@@ -114,11 +114,17 @@ def mismatched(result: Result) -> Iterator[Finding]:
     for pair in metadata.get("reshaped", ()):
         before, after = pair["shapes"]
         yield Finding("reshaped", pair["tensors"][1], f"it is {after}, and {before} in {first}.", second)
+    tensors = Tensors(result)
     for row in result.rows("delta", "norm_ratio"):
         if row.value == 0:
-            yield Finding("zero", row.other_tensor or "", f"it is all zeros, and is not in {first}.", second)
+            yield Finding(
+                "zero", row.other_tensor or "", f"it is all zeros, and that of {first} is not.", second
+            )
         elif "all zeros" in (row.note or ""):
-            yield Finding("zero", row.tensor, f"it is all zeros, and is not in {second}.", first)
+            # Biases, class tokens and positions start as zeros, which training then leaves.
+            never_zero = tensors.is_layer(row) or tensors.is_table(row) or tensors.is_gain(row)
+            kind = Finding if never_zero else Notice
+            yield kind("zero", row.tensor, f"it is all zeros, and that of {second} is not.", first)
 
 
 def _alike(result: Result) -> bool:

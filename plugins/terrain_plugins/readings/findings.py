@@ -63,7 +63,9 @@ def _of_both(result: Result) -> Conclusions:
         conclusions.findings += [replace(Finding(**f), model=model["name"]) for f in check["findings"]]
         conclusions.notices += [replace(Finding(**f), model=model["name"]) for f in check["notices"]]
     named = {(finding.model, finding.tensor) for finding in conclusions.findings}
-    conclusions.findings += [f for f in _against.mismatched(result) if (f.model, f.tensor) not in named]
+    for finding in _against.mismatched(result):
+        if (finding.model, finding.tensor) not in named:
+            (conclusions.notices if isinstance(finding, Notice) else conclusions.findings).append(finding)
     if checks and all(check["checked"] for check in checks):
         kinds = result.metadata["only"]
         where = f" in layers {layers}" if (layers := _layers(result)) else ""
@@ -108,7 +110,8 @@ def extreme_values(tensors: Tensors) -> Iterator[Finding]:
         if row.value and _is_open_bound(tensors, row):
             yield Notice("nonfinite", row.tensor, "it is infinite, as a bound is that has not been set.")
         elif row.value:
-            text = f"NaN or infinity stands for {row.value:,.0f} of its values, and spreads to every output."
+            verb = "is" if row.value == 1 else "are"
+            text = f"{row.value:,.0f} of its values {verb} NaN or infinite, which spreads to every output."
             yield Finding("nonfinite", row.tensor, text)
         elif largest > FLOAT16_MAX:
             text = f"its largest value, {largest:.3g}, overflows float16: a half-precision copy would break."
