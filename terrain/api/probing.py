@@ -121,7 +121,8 @@ def probe(
         "data": [about for _, about in opened],
         "method": asdict(method) | {"input_files": digest([_input_files(each) for each in models])},
     }
-    job = _ProbeJob("probe", models, record, lambda kinds: {"fed": [subject.fed for subject in subjects]})
+    title = f"{' and '.join(each.name for each in models)} on {opened[0][1]['name']}"
+    job = _ProbeJob("probe", models, record, lambda kinds: {"title": title, "fed": [s.fed for s in subjects]})
 
     def plan(ids: Collection[str], chosen: Choices, kinds: Kinds) -> list[Task]:
         return [ProbeTask(chosen, run.seed, job.id, subjects, method)]

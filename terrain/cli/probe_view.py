@@ -41,5 +41,7 @@ def print_probe(result: Result) -> None:
             for key in keys
         )
         screen.print(table(["", *shown], lines))
+    if stacks:
+        screen.print(text("`terrain explain STATISTIC` says what each row means.", "dim"))
     for line in where_stored(result):
         screen.print(line)

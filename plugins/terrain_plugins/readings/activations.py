@@ -57,7 +57,7 @@ class DeadNeurons:
         return (
             f"{self.count:,} of {self.neurons:,} neurons never fire on {self.tokens:,} tokens, so each fires "
             f"on under {format_percent(self.excluded_rate)} of such data. Layer {most.layer} has the most: "
-            f"{_some(most.indices)}."
+            f"neuron{'s' * (len(most.indices) > 1)} {_some(most.indices)}."
         )
 
 

@@ -111,7 +111,9 @@ def sentences(result: Result, found: Agreement) -> list[str]:
     subject = " and ".join(names)
     if len(names) == 1:
         subject = f"The {'layers' if first.stack == second.stack else 'stacks'} of {subject}"
-    if leading.beyond:
+    if leading.beyond and len(names) == 1:
+        answer = f"{subject} place the samples alike, beyond chance; most of all {leading.place}."
+    elif leading.beyond:
         answer = f"{subject} agree beyond chance, most clearly at {leading.place}."
     else:
         limits = (
