@@ -23,10 +23,10 @@ def find_merges(models: Sequence[Fingerprint]) -> tuple[dict[str, Merge], set[tu
     points /= np.linalg.norm(points[0]) or 1
     points -= points.mean(axis=0)
     gram = points @ points.T
-    rounding = max(min(model.flat.roundoff, 2.0**-8) for model in models) + 1e-5
+    roundings = np.minimum([model.flat.roundoff for model in models], 2.0**-8) + 1e-5
     options: dict[frozenset[int], list[tuple[float, int, list[int]]]] = {}
     for child in range(len(models)):
-        for parents in _candidates(_seen_from(gram, child), rounding):
+        for parents in _candidates(_seen_from(gram, child), roundings, child):
             oddness = _oddness(gram, child, parents)
             options.setdefault(frozenset([child, *parents]), []).append((oddness, child, parents))
     merges: dict[str, Merge] = {}
@@ -42,7 +42,10 @@ def find_merges(models: Sequence[Fingerprint]) -> tuple[dict[str, Merge], set[tu
             continue
         merge = explain(models[child], [models[parent] for parent in parents])
         # A stack is left to `find_stacks`: by these distances, a base passes for one of its partial fine-tunes.
-        if merge["method"] not in (None, "stack") and merge["nearest"] > 2 * rounding:
+        if (
+            merge["method"] not in (None, "stack")
+            and merge["nearest"] > 2 * roundings[[child, *parents]].max()
+        ):
             merges[name] = merge
             lineage = set().union(*(ancestors[parent] for parent in parents))
             ancestors = {n: own | lineage if child in own else own for n, own in ancestors.items()}
@@ -95,10 +98,12 @@ def _mix(around: Floats, groups: Sequence[Sequence[int]]) -> tuple[Floats, Float
     return coefficients, np.sqrt(np.abs(squares))
 
 
-def _candidates(around: Floats, rounding: float) -> Iterator[list[int]]:
+def _candidates(around: Floats, roundings: Floats, child: int) -> Iterator[list[int]]:
     """A merge's nearest models may be its own children, so the search is tried without the nearest few too."""
     distances = np.sqrt(np.abs(np.diag(around)))
-    others = [n for n in np.argsort(distances).tolist() if distances[n] > 2 * rounding]  # no copy of itself
+    is_copy = distances <= 2 * np.maximum(roundings, roundings[child])
+    others = [n for n in np.argsort(distances).tolist() if not is_copy[n]]
+    rounding = float(max(roundings[child], roundings[others].min(initial=1)))
     for skipped in range(min(_CHILDREN, len(others) - 1)):
         parents, residual = _parents(around, others[skipped : skipped + _NEAREST], rounding)
         # Coefficients that vary by layer leave a residual here, which the fit of each tensor then removes.

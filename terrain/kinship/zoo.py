@@ -23,6 +23,7 @@ from terrain.kinship.twins import twins
 _NEIGHBOURS = 12  # of each model, that are measured before the tree is drawn
 _UNMEASURED, _AGAINST, _ROOT = 10.0, 50.0, 100.0  # as costs, where a relative change is at most 2
 _STEP = 0.01  # and the cost of a step that need not change any value, so that the shorter story wins
+_SHUFFLE = 0.5  # a size behind one is rough, and must not beat that of a relative in the same coordinates
 _SLIGHT = 0.6
 
 
@@ -174,6 +175,7 @@ class Zoo:
                 size = pair.get("size", _UNMEASURED)
                 if "steps" in pair:
                     size += _STEP * len(pair["steps"].keys() - {"trained", "quantised"})
+                    size += _SHUFFLE * bool(pair["steps"].keys() & {"permuted", "rotated"})
                     size += _STEP * len(pair.get("remarks", ()))
                     against[i, j] |= a.name in pair["later"]
                     against[j, i] |= b.name in pair["later"]

@@ -104,6 +104,23 @@ def test_a_base_is_no_stack_of_two_models_that_were_each_tuned_in_part():
     assert terrain.lineage(zoo(["base"])).metadata["merges"] == []
 
 
+def test_a_quantised_relative_does_not_hide_a_merge_of_light_fine_tunes():
+    base = d.llama()
+    chat, code = (d.tuned(base, 0.005, seed) for seed in (1, 2))
+    for name, weights in {"base": base, "chat": chat, "code": code}.items():
+        d.write(f"zoo/{name}", weights)
+    d.write("zoo/merge", d.mixed((0.35, chat), (0.65, code)))
+    d.write("zoo/coarse", d.quantised(base), ml_dtypes.bfloat16)
+    [merge] = terrain.lineage("zoo").metadata["merges"]
+    assert merge["coefficients"] == pytest.approx({"chat": 0.35, "code": 0.65}, abs=1e-3)
+
+
+def test_a_shuffled_copy_is_no_parent_of_a_model_in_the_first_coordinates():
+    d.write("zoo/shuffled", d.shuffled(d.tuned(BASE, 0.01)), ml_dtypes.bfloat16)
+    found = edges(terrain.lineage(zoo(["base", "lora"])).metadata)
+    assert found["base", "lora"]["direction"] == "low-rank update"
+
+
 def test_step_numbers_order_the_checkpoints_of_a_run():
     weights = BASE
     for step in (500, 1000, 1500):

@@ -48,13 +48,13 @@ def delta(a: Matrix, b: Matrix, *, decompose: bool = True) -> Iterator[Value]:
         yield Value("quantisation_error", size / fine.norm, coarse.weight.stored.roundoff, 0)
     else:
         yield from nulls("neither is a quantised form of the other", "quantisation_error")
-    if a.is_vector or not (a.norm and b.norm):
+    if a.is_vector or not a.norm:
         yield Value("relative_change", size and size / a.norm)
         return
     # Unrelated matrices are at right angles, to within a cosine of 1/√size.
     chance, spread = math.hypot(a.norm, b.norm) / a.norm, 1 / math.sqrt(a.size)
     yield Value("relative_change", size / a.norm, chance, spread * b.norm / (a.norm * chance))
-    if not decompose:
+    if not (decompose and b.norm):
         return
     cosine = (a.norm**2 + b.norm**2 - size**2) / (2 * a.norm * b.norm)
     if size and RAW_COSINE.beyond(cosine, 0, spread) < 1:
