@@ -17,6 +17,7 @@ TOLERANCE = 2e-5  # of the largest singular value
 _MOST_SMALL = 1 / 12  # of a spectrum: more small values are found sooner in float64
 _SPARE = 12  # vectors beyond twice those that are wanted
 _MOST_LOST = 1 / 64  # of a spectrum: with more values under float32's error, refining seldom succeeds
+_FLAT = 1e-3  # of the largest eigenvalue
 _TINY = 1e-6  # of the largest eigenvalue: below it, float32's eigenvectors need a correction
 
 
@@ -35,6 +36,8 @@ def single_spectrum(gram: Array, blocks: Blocks, long: int, noise: float, on: Ba
         return None
     squares = np.maximum(on.get(on.eigenvalues(gram)), 0)
     top = squares[-1]
+    if squares[-8] > (1 - _FLAT) * top:
+        return None  # a tail that is fitted to so narrow a range hangs on the last digits
     trusted = (error / (2 * TOLERANCE)) ** 2 / top  # from here up, σ is within the tolerance
     threshold = max(noise**2, RESOLUTION**2 * top)
     small = int(np.searchsorted(squares, trusted))

@@ -33,6 +33,8 @@ HARD = {
     "power law": planted(np.arange(1.0, N + 1) ** -1),
     "a few tiny": planted([*np.linspace(1, 0.1, N - 5), 1e-3, 1e-4, 2e-5, 4e-6, 1e-6]),
     "a cluster of tiny": planted([*np.linspace(1, 0.1, N - 12), *[3e-4] * 12]),
+    "flat but for one": planted([*np.ones(N - 1), 1e-3]),
+    "nearly flat": planted(np.linspace(1, 0.999, N)),
     "low rank": planted(np.linspace(1, 0.5, 40)),
     "one short of full rank": planted(np.linspace(1, 0.2, N - 1)),
     "a common mean": lambda seed: gaussian(2 * N, N, seed=seed) + 30,

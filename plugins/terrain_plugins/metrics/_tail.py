@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+FLAT = 1e-5  # values within this share of the largest differ by rounding alone, and make no tail
 _PROBES = np.linspace(0, 1, 24, endpoint=False)
 _BATCH = 16
 
@@ -10,13 +11,13 @@ _BATCH = 16
 def fit_tail(sigma: NDArray[np.float64]) -> tuple[float, float, int]:
     """α, the Kolmogorov–Smirnov distance D and the tail's length, for λ = σ² and the λmin of least D.
 
-    `sigma` is positive, descending and not constant. D at a few points of each tail is a lower bound on its
+    `sigma` is positive, descending and not `FLAT`. D at a few points of each tail is a lower bound on its
     D, so only the few candidates whose bound is under the best so far are evaluated in full.
     """
     logs = 2 * np.log(sigma[::-1])
     steps = logs[1:] - logs[:-1]
     first_of_its_value = np.concatenate([[True], steps > 0])
-    starts = np.flatnonzero(first_of_its_value & (logs < logs[-1]))
+    starts = np.flatnonzero(first_of_its_value & (logs < logs[-1] - FLAT))
     counts = len(logs) - starts
     gaps = steps * np.arange(len(steps), 0, -1)
     exponents = counts / np.cumsum(gaps[::-1])[::-1][starts]  # α − 1

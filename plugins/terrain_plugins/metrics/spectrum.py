@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from terrain import Matrix, Statistic, Undefined, Value, effective_rank, gaussian_spectra, metric, once
 from terrain_plugins.metrics._marchenko_pastur import EDGE_SIDE, edge_over_median, gaussian_tails
-from terrain_plugins.metrics._tail import fit_tail
+from terrain_plugins.metrics._tail import FLAT, fit_tail
 
 RESOLVED_CONDITION = 3e5  # a float64 Gram matrix gives five digits of the condition number up to here
 Spectral = partial(Statistic, unchanged_by=("order", "rotation"))
@@ -74,7 +74,8 @@ def describe(sigma: NDArray[np.float64], long_side: int, noise: float) -> dict[s
 
 def describe_tail(sigma: NDArray[np.float64], noise: float) -> dict[str, float | None]:
     resolved = sigma[sigma > noise]
-    fit = fit_tail(resolved) if len(resolved) > 1 and sigma[0] - resolved[-1] > noise else (None,) * 3
+    distinct = len(resolved) > 1 and sigma[0] - resolved[-1] > max(noise, FLAT * sigma[0])
+    fit = fit_tail(resolved) if distinct else (None,) * 3
     return dict(zip(("alpha", "alpha_ks", "alpha_tail"), fit, strict=True))
 
 
