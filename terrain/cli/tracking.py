@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from terrain.results.result import Result
 
 
-@click.command()
+@click.command(short_help="When and where did a training run break?")
 @click.argument("run", metavar="RUN | CHECKPOINT...", nargs=-1, required=True)
 @click.option("--watch", is_flag=True, help="Follow a live run, until the Trainer saves its last step.")
 @click.option(
