@@ -87,6 +87,13 @@ def test_a_table_of_one_shard_twice_is_named_and_a_few_equal_rows_are_not():
     assert not checked(HEALTHY | {TABLE: np.concatenate([table[:180], table[:20]])})
 
 
+def test_many_added_tokens_may_start_alike_but_not_a_whole_table():
+    table = HEALTHY[TABLE]
+    added = np.concatenate([table[:80], np.tile(table[:80].mean(axis=0), (120, 1))])
+    assert noticed(saved("added", HEALTHY | {TABLE: added})) == [("duplicated tokens", TABLE)]
+    assert ("duplicated tokens", TABLE) in checked(HEALTHY | {TABLE: np.tile(table[:1], (200, 1))})
+
+
 def test_positions_may_be_zero_only_until_the_model_is_trained():
     weights = bert_weights()
     name = "embeddings.position_embeddings.weight"

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +12,7 @@ from terrain import Matrix, Statistic, Undefined, Value, metric
 
 IDLE = 0.01  # of the usual norm
 NO_NAN = "all are infinite, and none is NaN"
+FILLER = "most repeat one and the same row"
 
 
 @metric(
@@ -39,8 +41,9 @@ def health(w: Matrix) -> Iterator[Value]:
     if w.weight.is_product:
         yield Value("duplicate_rows", note="heads may share rows of a product; its factors are checked")
     elif not w.is_vector:
-        repeats = repeated_rows(w)
-        yield Value("duplicate_rows", len(repeats) / w.shape[0], 0, 0, values=repeats)
+        repeats, of_one = repeated_rows(w)
+        filler = FILLER if of_one > max(1, len(repeats) / 2) else None
+        yield Value("duplicate_rows", len(repeats) / w.shape[0], 0, 0, filler, values=repeats)
     if broken:
         raise Undefined("there are NaN or infinite values")
     yield Value("rms", w.rms)
@@ -75,16 +78,19 @@ def zero_run(norms: NDArray[np.float64]) -> float:
     return int(gaps.max()) / len(norms)
 
 
-def repeated_rows(w: Matrix) -> list[int]:
-    """Equal rows have equal norms, so only rows that share their norm are read and hashed."""
+def repeated_rows(w: Matrix) -> tuple[list[int], int]:
+    """Those rows, and the most repeats that any one row has.
+
+    Equal rows have equal norms, so only rows that share their norm are read and hashed.
+    """
     norms = w.row_norms
     order = np.argsort(norms)
     close = np.diff(norms[order]) <= 1e-13 * norms[order][1:]
     if not close.any():
-        return []
+        return [], 0
     suspect = np.zeros(len(norms), bool)
     suspect[order[1:][close]] = suspect[order[:-1][close]] = True
-    seen, repeats = set(), []
+    seen, repeats = Counter[bytes](), []
     for rows in w.row_ranges():
         if suspect[rows].any():
             block = w.backend.get(w.row_block(rows))
@@ -92,5 +98,5 @@ def repeated_rows(w: Matrix) -> list[int]:
                 key = hashlib.blake2b((block[index] + 0).tobytes(), digest_size=16).digest()  # −0 becomes 0
                 if key in seen:
                     repeats.append(rows.start + int(index))
-                seen.add(key)
-    return repeats
+                seen[key] += 1
+    return repeats, max(seen.values()) - 1

@@ -10,6 +10,7 @@ from terrain_plugins.readings._tensors import BLOCK_ROLES, SMALLEST_SIDE, Notice
 
 COLLAPSE = 0.1  # of the effective rank that chance gives
 REPEATED = 0.45  # of a table, which may be padded
+FILLED = 0.9  # of a table, if they repeat one row
 FEW_LEVELS = 1.5  # a matrix whose peak is lower holds little but signs, and shares its moments with any other
 
 
@@ -81,7 +82,9 @@ def repeated_tokens(tensors: Tensors) -> Iterator[Finding]:
         share = (row.value or 0) - (tensors.value("idle_rows", row) or 0)
         if share > REPEATED and tensors.is_table(row) and tensors.result.shape(row)[1] >= SMALLEST_SIDE:
             text = f"{share:.0%} of its rows repeat an earlier one, so those tokens cannot be told apart."
-            yield Finding("duplicated tokens", row.tensor, text)
+            # Added tokens all start as the mean of the old ones, and may outnumber those.
+            added = "one and the same" in (row.note or "") and share < FILLED
+            yield (Notice if added else Finding)("duplicated tokens", row.tensor, text)
 
 
 def copies(tensors: Tensors) -> Iterator[Finding]:
