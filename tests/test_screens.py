@@ -7,6 +7,7 @@ import pytest
 
 import terrain
 from support import bert_weights, gaussian, key, save, save_bert
+from terrain.cli.screen import model_line
 from terrain.cli.summary_view import mean_cell
 from terrain.measure import Metric
 from terrain.registry import plugins
@@ -90,3 +91,56 @@ def test_every_statistic_is_explained_from_its_declaration(command):
         assert all(statistic.meaning in shown for statistic in plugin.value.statistics.values())
     assert "medians" in command("explain", "spectrum.alpha").out
     assert "Did you mean effective_rank" in command("explain", "efective_rank").complaint
+
+
+def test_a_layer_without_a_value_keeps_its_place_in_the_trend(command):
+    weights = bert_weights(layers=5)
+    weights[key(1, "v")][:] = 0
+    screen = command("profile", save_bert("m", weights), "--metrics", "spectrum").out
+    assert re.search(r"attn v .* [▁-█]·[▁-█]{3} ", screen) and re.search(r"attn q .* [▁-█]{5} ", screen)
+
+
+def test_findings_from_some_metrics_do_not_pass_for_a_whole_check(command):
+    weights = bert_weights(layers=6)
+    weights[key(3, "down")] *= 100
+    model = save_bert("m", weights)
+    partial = command("profile", model, "--metrics", "spectrum").out
+    assert "1 finding" in partial and "Not checked in full" in partial
+    whole = command("check", model).out
+    assert "Not checked" not in whole and re.search(r"^! \S+ .*\n  \S", whole, re.MULTILINE)
+
+
+def test_relatives_show_where_they_differ(command):
+    base = bert_weights()
+    tuned = base | {key(1, "q"): base[key(1, "q")] + 2e-4 * gaussian(64, 64, seed=77)}
+    screen = command("compare", save_bert("base", base), save_bert("tuned", tuned)).out
+    assert re.search(r"depth\n +relative_change", screen) and re.search(r"attn q .*↓ ▁█▁", screen)
+
+
+@pytest.mark.parametrize(
+    ("shared", "answer"),
+    [(1, "point the same way"), (-1, "pull against each other"), (0, "are mostly independent")],
+)
+def test_a_comparison_with_a_base_says_whether_the_changes_conflict(command, shared, answer):
+    base = bert_weights()
+    one, other = (
+        {name: 1e-3 * gaussian(*w.shape, seed=[seed, n]) for n, (name, w) in enumerate(base.items())}
+        for seed in (1, 2)
+    )
+    a = save_bert("a", {name: base[name] + one[name] for name in base})
+    b = save_bert("b", {name: base[name] + shared * one[name] + other[name] for name in base})
+    screen = command("compare", a, b, "--base", save_bert("base", base), "--metrics", "merge").out
+    assert f"Their changes from the base {answer}:" in screen
+    assert ("worst conflict" in " ".join(screen.split())) == (shared < 0)
+
+
+@pytest.mark.parametrize("folder", ["a#b+c@d", "a+b#c", "a#b#c+d"])
+def test_a_folder_may_have_the_signs_of_a_model_name(command, folder):
+    assert "No findings" in command("check", save_bert(folder, bert_weights(layers=1))).out
+
+
+def test_scales_that_were_applied_are_not_called_skipped():
+    weight = gaussian(32, 32)
+    stored = {"x.weight_v": weight, "x.weight_g": (weight**2).sum(1, keepdims=True) ** 0.5}
+    model = terrain.inspect(save("m", stored))
+    assert model.layout.skipped and "skipped" not in model_line(model.record()).plain

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 BAD_INPUT, PLUGIN_FAILED, FINDINGS = 1, 3, 4
 
 
-@click.command()
+@click.command(short_help="Is a model broken?")
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--against", metavar="BASE", help="Also find missing, extra, reshaped and runaway tensors.")
 @click.option("--only-changed", metavar="GLOB,…", help="With --against: any other change is a finding.")
@@ -123,7 +123,7 @@ def compare(
 @options.as_json
 @options.source
 def inspect(model: str, everything: bool, as_json: bool, **rest: "Unpack[ReadingKeywords]") -> None:
-    """Show a model's sites, heads and skipped tensors, from its headers."""
+    """Show a model's roles, shapes and heads, from its headers."""
     from terrain.cli.layout_view import layout_data, print_layout
 
     found = terrain.inspect(model, **rest)

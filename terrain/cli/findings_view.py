@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rich.text import Text
+from rich.console import RenderableType
 
-from terrain.cli.screen import console, model_line, text
+from terrain.cli.screen import console, hanging, model_line, text
 from terrain.results.readings import Conclusions, Finding, conclude
 from terrain.results.result import Result
 
@@ -23,17 +23,19 @@ def print_check(result: Result) -> None:
         screen.print(text(remark))
 
 
-def finding_lines(result: Result, conclusions: Conclusions, everything: bool) -> Iterator[Text]:
+def finding_lines(result: Result, conclusions: Conclusions, everything: bool) -> Iterator[RenderableType]:
     findings, checked = conclusions.findings, " ".join(conclusions.checked)
+    failed = result.failures or conclusions.failures
     if findings:
         yield text(f"{len(findings):,} finding{'s' if len(findings) > 1 else ''}:", "bold yellow")
         yield from _listed(findings, "!", "findings", None if everything else _MOST_FINDINGS)
-    elif result.failures or conclusions.failures:
+    if failed:
         yield text("Not checked in full, since a plugin failed.", "bold yellow")
-    elif checked:
+    elif not checked:
+        extent = "in full" if findings else "for damage"
+        yield text(f"Not checked {extent}: that takes `terrain check`, or the health metric.", "dim")
+    elif not findings:
         yield text("No findings. ", "bold green") + text(checked, "not bold default")
-    else:
-        yield text("Not checked for damage: that takes `terrain check`, or the health metric.", "dim")
     if conclusions.notices:
         yield text("Worth knowing, though healthy models have these too:")
         yield from _listed(conclusions.notices, "·", "notices", _MOST_NOTICES)
@@ -41,7 +43,7 @@ def finding_lines(result: Result, conclusions: Conclusions, everything: bool) ->
         yield text(f"Ignored: {', '.join(f'{n} {kind}' for kind, n in ignored.items())}", "dim")
 
 
-def _listed(findings: Sequence[Finding], mark: str, noun: str, most: int | None) -> Iterator[Text]:
+def _listed(findings: Sequence[Finding], mark: str, noun: str, most: int | None) -> Iterator[RenderableType]:
     """The first few of each kind."""
     seen: Counter[str] = Counter()
     share = max(1, most // len({finding.kind for finding in findings})) if most else len(findings)
@@ -49,6 +51,9 @@ def _listed(findings: Sequence[Finding], mark: str, noun: str, most: int | None)
         seen[finding.kind] += 1
         if seen[finding.kind] <= share:
             where = f"{finding.tensor} of {finding.model}" if finding.model else finding.tensor
-            yield text(f"{mark} {where} ({finding.kind}): ", "yellow") + text(finding.text, "default")
+            body = text(f"{where} ({finding.kind}): ", "yellow") + text(finding.text, "default")
+            yield hanging(text(mark, "yellow"), body)
     if rest := [f"{n - share} {kind}" for kind, n in seen.items() if n > share]:
-        yield text(f"{mark} More {noun}, listed by --json: {', '.join(rest)}", "yellow")
+        yield hanging(
+            text(mark, "yellow"), text(f"More {noun}, listed by --json: {', '.join(rest)}", "yellow")
+        )

@@ -26,7 +26,7 @@ class _Command(click.Command):
         return super().parse_args(ctx, spread)
 
 
-@click.command(cls=_Command)
+@click.command(cls=_Command, short_help="Which model came from which? What is a merge made of?")
 @click.argument("models", metavar="MODEL|FOLDER...", nargs=-1)
 @click.option("--from", "parents", metavar="A B...", multiple=True, help="Explain MODEL as a merge of these.")
 @click.option("--base", metavar="MODEL", help="With --from: the base of the task vectors or LoRAs.")

@@ -48,20 +48,36 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
+def hanging(mark: Text, body: Text) -> Table:
+    """An item of a list. Its further lines are indented, so that the next item's mark stands out."""
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    grid.add_row(mark, body)
+    return grid
+
+
 def count(amount: int) -> str:
     if amount >= 1e9:
         return f"{amount / 1e9:.2f}B"
     return f"{amount / 1e6:.1f}M" if amount >= 1e6 else f"{amount:,}"
 
 
-def sparkline(values: Sequence[float], least_range: float) -> str:
-    """First layer to last. A range under `least_range` is drawn that much flatter, so noise is no trend."""
-    if len(values) < 2:
+def sparkline(values: Sequence[float | None], least_range: float) -> str:
+    """First layer to last. A range under `least_range` is drawn that much flatter, so noise is no trend.
+
+    A layer without a value keeps its place, as a dot.
+    """
+    if sum(value is not None for value in values) < 2:
         return ""
     bins = min(_SPARKLINE_WIDTH, len(values))
-    means = [fmean(values[i * len(values) // bins : (i + 1) * len(values) // bins]) for i in range(bins)]
-    low, span = min(means), max(max(means) - min(means), least_range) or 1
-    return "".join(_BARS[round((mean - low) / span * (len(_BARS) - 1))] for mean in means)
+    parts = (values[i * len(values) // bins : (i + 1) * len(values) // bins] for i in range(bins))
+    known = ([value for value in part if value is not None] for part in parts)
+    means = {i: fmean(part) for i, part in enumerate(known) if part}
+    low = min(means.values())
+    span = max(max(means.values()) - low, least_range) or 1
+    bars = {i: _BARS[round((mean - low) / span * (len(_BARS) - 1))] for i, mean in means.items()}
+    return "".join(bars.get(i, "·") for i in range(bins))
 
 
 def model_line(model: Json, advise: bool = True) -> Text:
@@ -73,7 +89,11 @@ def model_line(model: Json, advise: bool = True) -> Text:
     facts += [f"layers {model['layers']} only"] if model.get("layers") else []
     facts += [f"adapter {', '.join(adapters)}"] if adapters else []
     facts += [first_few(files, 1)] if files else []
-    facts += [f"{len(model[state])} {state}" for state in ("tied", "skipped") if model[state]]
+    # A scale that went into its weight was read, so to count it as skipped would be a false alarm.
+    skipped = [why for why in model["skipped"].values() if ", applied to " not in why]
+    facts += [
+        f"{len(keys)} {state}" for state, keys in (("tied", model["tied"]), ("skipped", skipped)) if keys
+    ]
     line = text(model["name"], "bold") + text("  " + " · ".join(facts), "not bold")
     for warning in model.get("warnings") or ():
         line.append(f"\n{plain(warning)}", "not bold yellow")

@@ -42,6 +42,9 @@ def _parts(result: Result, show: str | None, width: int) -> Iterator[RenderableT
         yield from [*findings, *remarks]
     yield from _pairing(result)
     keys = named_statistics(result, show) if show else headlines(result)
+    if not show and conclusions.data.get("related") and conclusions.data.get("changes"):
+        # Between relatives every likeness reads 1.000, so what changed comes first.
+        keys.sort(key=lambda key: (key[0] != "merge", key[0] != "delta"))
     yield from _without_values(result)
     yield from _tables(result, keys, bool(show), width)
     yield from standing_out(result, keys, conclusions.data)
@@ -151,6 +154,7 @@ def _table(
     stacks = list(dict.fromkeys(_stack(row) for row in sorted(every, key=lambda row: row.position)))
     labels = sorted(dict.fromkeys(map(label, every)), key=lambda item: stacks.index(item[0]))
     groups = {key: grouped((row for row in rows[key] if row.position in shown), label) for key in keys}
+    empty = {key: grouped((row for row in result.rows(*key) if row.value is None), label) for key in keys}
     if result.is_comparison:  # the totals answer the question, so they come first
         kinds = {
             key: grouped((r for r in rows[key] if r.position in shown), lambda r: ("all", r.kind))
@@ -161,14 +165,20 @@ def _table(
     hidden = [] if everything else labels[_MOST_ROWS + 4 :]
     lines = []
     for index, (stack, what) in enumerate(labels[: len(labels) - len(hidden)]):
-        cells = [mean_cell(groups[key].get((stack, what), []), result.statistics[key]) for key in keys]
+        cells = [
+            mean_cell(
+                groups[key].get((stack, what), []), result.statistics[key], empty[key].get((stack, what), [])
+            )
+            for key in keys
+        ]
         lines.append(["" if index and labels[index - 1][0] == stack else stack, what, *cells])
     if hidden:
         lines.append(["", f"{len(hidden)} more: --show", *[""] * len(keys)])
     return table(["", "", *(title(key) for key in keys)], lines)
 
 
-def mean_cell(rows: Sequence[Row], statistic: Statistic) -> Text:
+def mean_cell(rows: Sequence[Row], statistic: Statistic, empty: Sequence[Row] = ()) -> Text:
+    """`empty` are the rows of the same group that have no value."""
     if not rows:
         return text("")
     group = beside_chance(rows)
@@ -179,9 +189,11 @@ def mean_cell(rows: Sequence[Row], statistic: Statistic) -> Text:
     if lean != " ":
         value, chance = told_apart(group["value"], group["chance"])
         lean = lean if value != chance else " "
+        least = min(least, abs(group["value"]))  # a small change is no noise, though chance is far off
+    layers = {row.layer: None for row in empty if row.layer is not None} | by_layer(rows)
     return Text.assemble(
         (f"{value:>6}", "" if lean == " " else "bold"),
         (f" / {chance:<5}", "dim"),
         lean,
-        (f" {sparkline([*by_layer(rows).values()], least)}", "cyan"),
+        (f" {sparkline([layers[layer] for layer in sorted(layers)], least)}", "cyan"),
     )

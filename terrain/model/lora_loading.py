@@ -43,8 +43,9 @@ def split_updates(name: object) -> list[object]:
         return [name]
     words, names = name.split("+"), list[object]()
     while words:
-        joined = ("+".join(words[:count]).partition("#")[0] for count in range(len(words), 0, -1))
-        path = next((text for text in joined if os.path.exists(os.path.expanduser(text))), "")
+        joined = ("+".join(words[:count]) for count in range(len(words), 0, -1))
+        paths = (path for text in joined for path in (text, text.rpartition("#")[0]))  # less a #component
+        path = next((path for path in paths if os.path.exists(os.path.expanduser(path))), "")
         count = path.count("+") + 1
         names.append("+".join(words[:count]))
         words = words[count:]

@@ -3,7 +3,7 @@
 from collections import Counter
 from statistics import fmean, median
 
-from terrain import Json, Result, Row, format_percent, measured
+from terrain import Json, Result, Row, beside_chance, format_number, format_percent, measured
 
 HALF_PRECISION = 1.01 * 2.0**-8  # the most that rounding to 16 bits moves a value
 ARITHMETIC = 1e-6  # what float32 sums leave, as when a LoRA is merged and taken out again
@@ -67,8 +67,33 @@ def changes(result: Result, changed: list[Row]) -> list[Json]:
 
 
 def describe_changes(result: Result, found: list[Json]) -> list[str]:
-    if not found:
+    return [*_describe_merge(result), *(_describe_sizes(result, found) if found else ())]
+
+
+def _describe_merge(result: Result) -> list[str]:
+    """With a base: do the two changes pull against each other?"""
+    rows = [row for row in measured(result, "merge", "cosine") if len(result.shape(row)) > 1]
+    if not rows:
         return []
+    found = beside_chance(rows)
+    agree, oppose, half = found["above"], found["below"], len(rows) / 2
+    if oppose > half:
+        answer = "pull against each other"
+    elif agree > half:
+        answer = "point the same way"
+    else:
+        answer = "are mixed" if agree + oppose > half else "are mostly independent"
+    line = (
+        f"Their changes from the base {answer}: of the {len(rows)} matrices that both changed, {agree} agree "
+        f"and {oppose} conflict beyond chance (mean cosine {format_number(found['value'])}, chance 0)."
+    )
+    if oppose:
+        worst = min((row for row in rows if row.beyond == -1), key=lambda row: row.value or 0)
+        line += f" The worst conflict is in {worst.tensor} ({format_number(worst.value)})."
+    return [line]
+
+
+def _describe_sizes(result: Result, found: list[Json]) -> list[str]:
     pairs = Counter(len(result.shape(row)) > 1 for row in result.rows("delta", "changed_share"))
     count = sum(change["matrix"] for change in found)
     line = f"{count} of the {pairs[True]} paired matrices "

@@ -93,7 +93,8 @@ def counts(result: Result, pairs: list[Pair]) -> Json:
 
 def describe_evidence(found: Json) -> str:
     raw = found["raw_cosine"]
+    moved = f", and {found['moved']} match only once shuffled or rotated" if found["moved"] else ""
     return (
-        f"Of the {found['matrices']} matrices that decide it, {raw['above']} have a raw cosine above chance "
-        f"(mean {raw['value']:z.3f}, chance 0), and {found['moved']} match only once shuffled or rotated."
+        f"{raw['above']} of {found['matrices']} matrices in the layers have a cosine above chance "
+        f"(mean {raw['value']:z.3f}, chance 0){moved}."
     )

@@ -13,7 +13,7 @@ from .drawing.views import drawn_views
 from .gaps import kind_name
 from .parts import Figure, Part, Table
 
-MOST_FINDINGS = 200
+FIRST_FINDINGS, MOST_FINDINGS = 12, 200  # before the figures, and in a folded table after them
 CHECKED_KINDS = ("profile", "compare", "check")
 CHANCE = (
     "Chance is what random matrices of the same shape or spectrum give; for a probe, random activations or "
@@ -129,8 +129,13 @@ def _open_with_the_answer(made: Section, result: Result) -> None:
     made.remarks += [checked] if (checked := summary.get("checked")) else []
     made.cautions = [*map(without_folders, _cautions(result, summary))]
     made.models = [_model(model) for model in summary.get("models", ()) if "parameters" in model]
-    made.add(_findings("Findings", findings))
-    made.add(_findings("Notices", summary.get("notices", []), "Healthy models have these too."))
+    for title, listed, note in (
+        ("Findings", findings, ""),
+        ("Notices", summary.get("notices", []), "Healthy models have these too."),
+    ):
+        made.add(_findings(title, listed, note))
+        if len(listed) > FIRST_FINDINGS:
+            made.add(_findings(f"{title}: the full list", listed, folded=True))
     made.add(_findings("Findings that were ignored on request", summary.get("ignored", []), folded=True))
     made.add(_left_out(summary))
 
@@ -174,7 +179,8 @@ def _cautions(result: Result, summary: Summary) -> Iterator[str]:
 def _findings(title: str, findings: Sequence[Finding], note: str = "", folded: bool = False) -> Table:
     """Where there are too many, each kind keeps its share, so that a rare one is not crowded out."""
     kinds = Counter(finding["kind"] for finding in findings)
-    share = len(findings) if len(findings) <= MOST_FINDINGS else max(1, MOST_FINDINGS // len(kinds))
+    most, where = (MOST_FINDINGS, "by --json") if folded else (FIRST_FINDINGS, "at the end of this page")
+    share = len(findings) if len(findings) <= most else max(1, most // len(kinds))
     seen: Counter[str] = Counter()
     rows = []
     for finding in findings:
@@ -183,7 +189,7 @@ def _findings(title: str, findings: Sequence[Finding], note: str = "", folded: b
             whose = f" of {finding['model']}" if finding["model"] else ""
             when = "" if finding["step"] is None else f" at step {finding['step']:,}"
             rows.append([finding["kind"], finding["tensor"] + whose + when, finding["text"]])
-    rows += [[kind, f"{n - share} more", "Listed by --json."] for kind, n in kinds.items() if n > share]
+    rows += [[kind, f"{n - share} more", f"Listed {where}."] for kind, n in kinds.items() if n > share]
     return Table(title, ["kind", "tensor", "what it means"], rows, 3, note, folded)
 
 

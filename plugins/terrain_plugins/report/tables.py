@@ -19,7 +19,8 @@ def headlines_table(result: Result) -> Table:
     rows = []
     for key in terrain.headlines(result):
         statistic, main = result.statistics[key], main_rows(result, key)
-        rows.append([name(key), statistic.meaning, *_cells(main, statistic)])
+        centre = " (medians)" if statistic.is_skewed else ""
+        rows.append([name(key), statistic.meaning + centre, *_cells(main, statistic)])
         kinds = {row.kind for row in main}
         others = [row for row in terrain.measured(result, *key) if row.kind not in kinds]
         if others and result.is_comparison:

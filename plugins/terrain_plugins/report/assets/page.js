@@ -96,6 +96,7 @@ function setTheme(choice) {
 }
 
 for (const table of document.querySelectorAll("table")) makeSortable(table);
+document.querySelectorAll("td:not(.n), .lead > *").forEach(wrapAtDots);
 for (const figure of document.querySelectorAll("figure")) {
   for (const menu of figure.querySelectorAll("select")) {
     menu.addEventListener("change", () => {

@@ -39,6 +39,12 @@ function makeSortable(table) {
   });
 }
 
+// A tensor's name may wrap after a dot, and so need not wrap inside a word.
+function wrapAtDots(node) {
+  const parts = node.textContent.split(/(?<=\w\.)(?=[a-z])/i);
+  if (parts.length > 1 && !node.childElementCount) node.replaceChildren(...parts.flatMap((part) => [element("wbr", {}), part]).slice(1));
+}
+
 // A search that ends in a digit means that whole number: "head 1" does not find head 12.
 function searchPattern(words) {
   return new RegExp(words.replace(/[^\w\s]/g, "\\$&") + (/\d$/.test(words) && /^\D/.test(words) ? "(?!\\d)" : ""), "i");

@@ -22,11 +22,12 @@ def page(result: Result) -> Iterator[Part]:
         views.append(View(family[0], f"{len(family)} models.", [Tree(title, branches)]))
     if views:
         reading = "Each model hangs from its nearest relative. An arrow shows which came first."
+        reading += " On a dotted line nothing does, so the lower model may be the older."
         yield Figure("trees", "Family trees", reading, views)
         rows = [
             [
                 edge["parent"],
-                edge["child"],
+                edge["child"] + ("" if edge["directed"] else " (or the reverse)"),
                 name,
                 step["text"],
                 step["statistic"],
@@ -35,7 +36,7 @@ def page(result: Result) -> Iterator[Part]:
             for edge in edges
             for name, step in edge["steps"].items()
         ]
-        yield Table("Steps", ["from", "to", "step", "what", "evidence", "value", "chance"], rows)
+        yield Table("Steps", ["from", "to", "step", "what", "evidence", "value", "chance"], rows, words=5)
     if alone := [family for family in found.get("families", ()) if len(family) == 1]:
         yield Table("No relative found", ["model"], alone)
     if found["merges"]:
