@@ -96,3 +96,11 @@ def test_an_unknown_or_faulty_kind_spoils_only_its_own_tab(command, install, pro
     assert html.count("<figure") == 2 and str(Path.home()) + "/my" not in html
     with pytest.raises(terrain.TerrainError, match="The race"):
         report.figures("race.parquet")
+
+
+def test_many_findings_do_not_bury_the_figures():
+    weights = {f"x.{n}.weight": np.full((4, 4), np.nan) for n in range(30)} | {"y.weight": np.zeros((4, 4))}
+    page = report.write_report(terrain.profile(weights, metrics="health"), out="many.md").read_text()
+    first, last = page.split("Findings: the full list")
+    named = [len(set(re.findall(r"\| nonfinite \| (x\.\d+)", part))) for part in (first, last)]
+    assert named == [6, 30] and "| zero | y.weight" in first and "Beside chance" in first

@@ -3,7 +3,7 @@
 import click
 
 
-@click.command()
+@click.command(short_help="Which of the paper's claims hold, beside chance?")
 @click.option("--profiles", metavar="DIR", help="The folder of results. The default is profiles/.")
 @click.option(
     "--battery", metavar="FILE", help="For section 5. The default is reports/fusion-battery.parquet."

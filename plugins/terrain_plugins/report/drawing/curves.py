@@ -31,7 +31,8 @@ def lines(panel: Lines, names: Sequence[str]) -> Plot:
     if panel.from_zero:
         yaxis |= {"zeroline": True, "zerolinecolor": colours.FAINT, "rangemode": "tozero"}
     if panel.log_y:
-        yaxis |= {"type": "log", "tickformat": PERCENT if panel.percent else ".3~g"}
+        # Asked for more than three ticks, plotly labels every digit of a decade, and 7, 8 and 9 overlap.
+        yaxis |= {"type": "log", "nticks": 3, "tickformat": PERCENT if panel.percent else ".3~g"}
     floor = {"overlaying": "y", "range": [-0.03, 1], "visible": False, "fixedrange": True}
     return Plot(traces, frame(xaxis, yaxis, panel.zones) | ({"yaxis2": floor} if on_axis else {}), 330)
 
