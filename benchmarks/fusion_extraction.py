@@ -3,8 +3,6 @@
 python benchmarks/fusion_extraction.py Flickr8k.token.txt images [--sample 48]
 """
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import tempfile

@@ -4,13 +4,13 @@ A record that terrain builds and reads itself is a dataclass or a TypedDict, bes
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
-JsonValue: TypeAlias = Any
+type JsonValue = Any
 """Whatever JSON can hold. Whoever takes one from a user's file checks its type before using it."""
 
-Json: TypeAlias = dict[str, JsonValue]
+type Json = dict[str, JsonValue]
 """A JSON object: a parsed file, a result's metadata, or what `--json` prints."""
 
-Config: TypeAlias = Mapping[str, JsonValue]
+type Config = Mapping[str, JsonValue]
 """Settings by name, only to be read: a model's config, a section of one, or a metric's settings."""

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from annotationlib import Format
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
@@ -136,11 +137,11 @@ class Value:
     chance: float | None = None
     chance_sd: float | None = None
     note: str | None = None
-    values: "ArrayLike | None" = None
+    values: ArrayLike | None = None
     head: int | None = None
     role: str = "q"
-    at: "Address | None" = None
-    other: "Address | None" = None
+    at: Address | None = None
+    other: Address | None = None
     other_head: int | None = None
 
 
@@ -172,7 +173,7 @@ class Metric:
     @property
     def settings(self) -> Json:
         """The function's keyword-only parameters, with their defaults."""
-        parameters = inspect.signature(self.function).parameters.values()
+        parameters = inspect.signature(self.function, annotation_format=Format.FORWARDREF).parameters.values()
         return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
     @property

@@ -7,15 +7,13 @@ import runpy
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from terrain.errors import TerrainError, first_line, unknown
 from terrain.files import digest
 
-T = TypeVar("T")
-Kind = TypeVar("Kind", covariant=True)
 OWN_PACKAGE = "model-terrain"
 _IMPORT = re.compile(
     r"^\s*(?:from|import) (?!terrain |collections|typing|numpy)([^(\n]*(?:\([^)]*)?)", re.MULTILINE
@@ -23,7 +21,7 @@ _IMPORT = re.compile(
 
 
 @dataclass(frozen=True)
-class Plugin(Generic[Kind]):
+class Plugin[Kind]:
     """One plugin, under the name of its entry point, with the package and release that it came from."""
 
     name: str
@@ -68,7 +66,7 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Group(Generic[T]):
+class Group[T]:
     """The plugins of one kind: those that loaded, and why each of the others did not."""
 
     noun: str
@@ -84,7 +82,7 @@ class Group(Generic[T]):
 
 
 @cache
-def _installed() -> Any:  # its class differs between Python 3.11 and 3.12
+def _installed() -> EntryPoints:
     return entry_points()
 
 
@@ -101,7 +99,7 @@ def claims(noun: str) -> dict[str, list[EntryPoint]]:
     return found
 
 
-def _load(point: EntryPoint, kind: type[T], rivals: list[str]) -> Plugin[T]:
+def _load[T](point: EntryPoint, kind: type[T], rivals: list[str]) -> Plugin[T]:
     """terrain's own plugins keep their names. Of other packages that claim one name, none gets it."""
     package, release = _package(point.dist)
     if OWN_PACKAGE in rivals and package != OWN_PACKAGE:
@@ -126,7 +124,7 @@ def _cause(error: BaseException) -> str:
 _GROUPS: dict[str, Group[Any]] = {}
 
 
-def plugins(kind: type[T]) -> Group[T]:
+def plugins[T](kind: type[T]) -> Group[T]:
     """Every plugin of a kind: the class `Adapter` stands for `terrain.adapters`, and so on."""
     noun = kind.__name__.lower()
     if noun not in _GROUPS:
@@ -142,7 +140,7 @@ def plugins(kind: type[T]) -> Group[T]:
     return _GROUPS[noun]
 
 
-def drafts(path: str, *kinds: type[T]) -> list[Plugin[T]]:
+def drafts[T](path: str, *kinds: type[T]) -> list[Plugin[T]]:
     """The plugins that the user's own Python file defines; or, if it defines none, those that it imports."""
     if not Path(path).is_file():
         raise TerrainError(f"no such file: {path}")

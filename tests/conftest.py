@@ -9,6 +9,9 @@ from hypothesis import settings
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already take every core
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # the libraries' own downloads overflow on one of years
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(timeout), 10**6))
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

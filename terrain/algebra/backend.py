@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, reduce
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from terrain.algebra import lapack
 from terrain.model.sites import Weight
 
-Array: TypeAlias = Any  # a NumPy array or a torch tensor
-Vector: TypeAlias = NDArray[np.float64]
-Precision: TypeAlias = Literal["auto", "float64"]
+type Array = Any  # a NumPy array or a torch tensor
+type Vector = NDArray[np.float64]
+type Precision = Literal["auto", "float64"]
 
 _SMALL = 64  # up to this side, a direct call costs more than it saves
 

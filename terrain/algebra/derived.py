@@ -1,11 +1,11 @@
 """Matrices that are never stored: the product of two factors, and the difference of two weights."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
 from terrain.algebra.backend import Array, Backend, Vector
-from terrain.algebra.caching import cached_property
 from terrain.algebra.matrix import Matrix, Side
 from terrain.algebra.spectra import singular_values
 from terrain.checkpoint.lora import LowRankTensor

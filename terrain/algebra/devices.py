@@ -46,7 +46,7 @@ def free_memory(card: str) -> int | None:
     try:
         cached = torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
         return torch.cuda.mem_get_info(card)[0] + cached
-    except (RuntimeError, AssertionError):
+    except RuntimeError, AssertionError:
         return None
 
 

@@ -2,17 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from typing import TypeVar
 
 from terrain.algebra.devices import card_failed
 from terrain.errors import first_line
 from terrain.files import without_home
 from terrain.terminal import plain
 
-T = TypeVar("T")
 
-
-def or_on_cpu(work: Callable[[str], T], device: str, on_fallback: Callable[[str], None] | None = None) -> T:
+def or_on_cpu[T](
+    work: Callable[[str], T], device: str, on_fallback: Callable[[str], None] | None = None
+) -> T:
     """Run `work(device)`; if the card is full or unusable, say so in one line and run `work("cpu")`.
 
     Args:

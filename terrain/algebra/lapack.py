@@ -59,7 +59,7 @@ def usable() -> bool:
             ]
             if not all(np.abs(error).max() < 1e-4 for error in errors):
                 return False
-    except (AttributeError, AssertionError, np.linalg.LinAlgError):
+    except AttributeError, AssertionError, np.linalg.LinAlgError:
         return False
     return True
 

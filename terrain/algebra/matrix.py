@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from terrain.algebra.backend import Array, Backend, Vector
-from terrain.algebra.caching import cached_property
 from terrain.algebra.precision import single_spectrum
 from terrain.algebra.spectra import RESOLUTION, gram_spectrum
 from terrain.files import digest
@@ -54,7 +53,7 @@ class Matrix:
         self.kernel = math.prod(weight.shape[2:])
         self._grams: dict[tuple[Side, bool], Array] = {}
 
-    def random(self, purpose: str = "") -> "np.random.Generator":
+    def random(self, purpose: str = "") -> np.random.Generator:
         """Seeded by the run and the address, so that no order, worker or device changes what it draws."""
         return np.random.default_rng(int(digest(self.seed, self.address[1:], purpose), 16))
 
@@ -156,7 +155,7 @@ class Matrix:
         """The root mean square of the values."""
         return self.norm / math.sqrt(self.size)
 
-    def inner(self, other: "Matrix") -> float:
+    def inner(self, other: Matrix) -> float:
         """The sum of the elementwise product with a matrix of the same shape."""
         pairs = ((self.row_block(rows), other.row_block(rows)) for rows in self.row_ranges())
         if self.single and other.single:  # each row's sum is short, and the sum of those is in float64
@@ -207,7 +206,7 @@ class Matrix:
             blocks = (block.reshape(-1, width, self.kernel).mT.reshape(-1, width) for block in blocks)
         return blocks
 
-    def gram_inner(self, other: "Matrix", side: Side, rough: bool = False) -> float:
+    def gram_inner(self, other: Matrix, side: Side, rough: bool = False) -> float:
         """The sum of the elementwise product of the two Gram matrices."""
         rough = rough and self.single and other.single
         return self._summed(self.xp.vecdot(self.gram(side, rough), other.gram(side, rough)))

@@ -59,6 +59,6 @@ class Network:
         """A site whose `is_block` is true."""
         return Attention(site, {address.role: self.open(weight, address) for address, weight in site.items()})
 
-    def random(self, purpose: str = "") -> "np.random.Generator":
+    def random(self, purpose: str = "") -> np.random.Generator:
         """Seeded by the run and the purpose."""
         return np.random.default_rng(int(digest(self.seed, purpose), 16))

@@ -17,7 +17,7 @@ _SAMPLE = 512  # rows and columns
 _ROUNDING = 0.005  # a relative error that bfloat16 stays under
 
 
-def load_together(run: Options, models: Sequence[ModelLike], base: "ModelLike | None" = None) -> list[Model]:
+def load_together(run: Options, models: Sequence[ModelLike], base: ModelLike | None = None) -> list[Model]:
     """The models, and then `base` if it is given. LoRAs update that, or else the one whole model."""
     given = [*models, *([] if base is None else [base])]
     loaded = [run.load(model) for model in given]

@@ -25,7 +25,7 @@ from terrain.run.tasks import CompareTask, Operand, Pair
 def check(
     model: ModelLike,
     *,
-    against: "ModelLike | None" = None,
+    against: ModelLike | None = None,
     only_changed: Names = None,
     ignore: Names = None,
     strict: bool = False,

@@ -35,7 +35,7 @@ def compare(
     a: ModelLike,
     b: ModelLike,
     *,
-    base: "ModelLike | None" = None,
+    base: ModelLike | None = None,
     stacks: Names = None,
     **options: Unpack[Keywords],
 ) -> Result:
@@ -60,7 +60,7 @@ def compare(
 def compare_all(
     models: Sequence[ModelLike],
     *,
-    base: "ModelLike | None" = None,
+    base: ModelLike | None = None,
     stacks: Names = None,
     **options: Unpack[Keywords],
 ) -> list[Result]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from inspect import signature
 from numbers import Integral, Real
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, TypeAliasType, TypedDict, get_args, get_origin
 
 import numpy as np
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Names = str | Sequence[str] | None
 # A preset, Hub id or path; a module or a state dict; or what `inspect` returned.
-ModelLike: TypeAlias = "str | os.PathLike[str] | torch.nn.Module | Mapping[str, object] | Model"
+type ModelLike = str | os.PathLike[str] | torch.nn.Module | Mapping[str, object] | Model
 
 
 class ReadingKeywords(TypedDict, total=False):
@@ -71,14 +71,22 @@ def check_keywords(
             if value not in get_args(types[name]):
                 raise unknown(name, str(value), get_args(types[name]))
             continue
-        choices = get_args(types[name]) if get_origin(types[name]) in (Union, UnionType) else [types[name]]
-        classes = [get_origin(choice) or choice for choice in choices]
+        classes = _classes(types[name])
         # NumPy's numbers will do for Python's, and any collection of names for a list.
         kin = {int: Integral, float: Real, bool: Integral, Sequence: Iterable}
         if not isinstance(value, tuple(kin.get(kind, kind) for kind in classes)):
             wanted = " or ".join(kind.__name__.removesuffix("Type") for kind in classes)
             raise TerrainError(f"the option {name} takes {wanted}, and not {value!r:.60}")
     return {name: _plain(value) for name, value in given.items()}
+
+
+def _classes(annotation: Any) -> list[type]:
+    """Those that an annotation allows, through its aliases and unions."""
+    if isinstance(annotation, TypeAliasType):
+        return _classes(annotation.__value__)
+    if isinstance(annotation, UnionType):
+        return [kind for choice in get_args(annotation) for kind in _classes(choice)]
+    return [get_origin(annotation) or annotation]
 
 
 def _plain(value: object) -> object:

@@ -51,13 +51,13 @@ class Options:
     force: bool = False
 
     @classmethod
-    def of(cls, verb: Callable[..., object], given: Config) -> "Options":
+    def of(cls, verb: Callable[..., object], given: Config) -> Options:
         """From a verb's keyword arguments. A mistyped one gets a suggestion."""
         given = check_keywords(verb, given, {option.name: option.type for option in fields(cls)})
         layers = given.get("layers")
         return cls(**{**given, "layers": None if layers is None else str(LayerRanges.of(layers))})
 
-    def load(self, model: "ModelLike | Sum", name: str | None = None, untrained: bool = False) -> Model:
+    def load(self, model: ModelLike | Sum, name: str | None = None, untrained: bool = False) -> Model:
         loaded = load(
             model,
             name=name,

@@ -40,7 +40,7 @@ _INPUT_FILES = ("*token*", "*vocab*", "merges*", "*.model", "*processor*")
 
 def probe(
     model: ModelLike,
-    other: "ModelLike | None" = None,
+    other: ModelLike | None = None,
     *,
     data: Data,
     other_data: Data | None = None,

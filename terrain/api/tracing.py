@@ -39,9 +39,9 @@ class LineageKeywords(TypedDict, total=False):
 
 
 def lineage(
-    *models: "ModelLike | Sequence[ModelLike]",
+    *models: ModelLike | Sequence[ModelLike],
     parents: Sequence[ModelLike] = (),
-    base: "ModelLike | None" = None,
+    base: ModelLike | None = None,
     out: Out = DEFAULT_FOLDER,
     **options: Unpack[LineageKeywords],
 ) -> Result:
@@ -124,7 +124,7 @@ def _families(found: Sequence[Fingerprint], home: Path | None, force: bool) -> J
 
 
 def _merge(
-    collection: Collection, named: Sequence[str], candidates: Sequence[ModelLike], base: "ModelLike | None"
+    collection: Collection, named: Sequence[str], candidates: Sequence[ModelLike], base: ModelLike | None
 ) -> tuple[list[Fingerprint], Json]:
     bases = [] if base is None else collection.add(base)
     if len(named) != 1 or len(bases) > 1:

@@ -32,7 +32,7 @@ class LightningHooks:
         self._resumed: Mapping[str, str] = {}
         tracker.log = self._log
 
-    def on_train_start(self, trainer: "Trainer", module: "LightningModule") -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._loggers, self._loss = trainer.loggers, None
         folder = Path(trainer.log_dir or trainer.default_root_dir).resolve()
         # A resumed run gets a new `version_N`, and goes on in the table of the one that it started in.
@@ -44,31 +44,31 @@ class LightningHooks:
         self._step(trainer, force=False)
 
     def on_save_checkpoint(
-        self, trainer: "Trainer", module: "LightningModule", checkpoint: dict[str, Mapping[str, str]]
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Mapping[str, str]]
     ) -> None:
         checkpoint["terrain"] = self._run
 
     def on_load_checkpoint(
-        self, trainer: "Trainer", module: "LightningModule", checkpoint: dict[str, Mapping[str, str]]
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Mapping[str, str]]
     ) -> None:
         self._resumed = checkpoint.get("terrain", {}) if trainer.state.fn == "fit" else {}
 
     def on_train_batch_end(
-        self, trainer: "Trainer", module: "LightningModule", outputs: "STEP_OUTPUT", batch: object, index: int
+        self, trainer: Trainer, module: LightningModule, outputs: STEP_OUTPUT, batch: object, index: int
     ) -> None:
         self._loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if self._loss is not None and module.automatic_optimization:  # Lightning has divided it
             self._loss = self._loss * trainer.accumulate_grad_batches
         self._step(trainer, force=False)
 
-    def on_train_end(self, trainer: "Trainer", module: "LightningModule") -> None:
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._step(trainer, force=True)
         self.tracker.close()
 
-    def on_exception(self, trainer: "Trainer", module: "LightningModule", exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         self.tracker.close()
 
-    def _step(self, trainer: "Trainer", force: bool) -> None:
+    def _step(self, trainer: Trainer, force: bool) -> None:
         model = trainer.lightning_module if trainer.model is None else trainer.model
         self.tracker.step(model, trainer.global_step, loss=self._loss, force=force)
         trainer.should_stop = trainer.should_stop or self.tracker.should_stop

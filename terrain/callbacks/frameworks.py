@@ -19,7 +19,7 @@ class TrackerKeywords(Keywords, total=False):
     log: Log | None
 
 
-def trainer_callback(name: str | None = None, **options: Unpack[TrackerKeywords]) -> "TrainerHooks":
+def trainer_callback(name: str | None = None, **options: Unpack[TrackerKeywords]) -> TrainerHooks:
     """A callback for the transformers Trainer, which logs to wherever `report_to` says.
 
     Args:
@@ -37,7 +37,7 @@ def trainer_callback(name: str | None = None, **options: Unpack[TrackerKeywords]
     return TrainerHooks(Tracker(name, **options))
 
 
-def lightning_callback(name: str | None = None, **options: Unpack[TrackerKeywords]) -> "LightningHooks":
+def lightning_callback(name: str | None = None, **options: Unpack[TrackerKeywords]) -> LightningHooks:
     """A callback for Lightning, which logs to the trainer's loggers.
 
     Args:

@@ -63,7 +63,7 @@ def _wrapped(model: torch.nn.Module) -> object:
     return getattr(model, "_orig_mod", None)  # of torch.compile
 
 
-def _adapter(model: torch.nn.Module, name: str, peft_model: "PeftModel", state: State) -> Snapshot:
+def _adapter(model: torch.nn.Module, name: str, peft_model: PeftModel, state: State) -> Snapshot:
     """What PEFT would save, and whatever is trained beside it. The frozen base is left out."""
     from peft import get_peft_model_state_dict
 

@@ -96,7 +96,7 @@ class Tracker:
         self._folder, self._recorder, self._last, self.should_stop = Path(folder).resolve(), None, None, False
 
     def step(
-        self, model: "torch.nn.Module", step: int, *, loss: SupportsFloat | None = None, force: bool = False
+        self, model: torch.nn.Module, step: int, *, loss: SupportsFloat | None = None, force: bool = False
     ) -> dict[str, float]:
         """Call it at every step, on every rank. `force` measures a step that is not due, such as the last.
 
@@ -169,7 +169,7 @@ class Tracker:
             atexit.register(self.close)
         return self._recorder
 
-    def _measure(self, weights: "torch.nn.Module", at: int, device: str) -> dict[str, float]:
+    def _measure(self, weights: torch.nn.Module, at: int, device: str) -> dict[str, float]:
         recorder = self._open(device)
         table, model = recorder.table, recorder.run.load(weights, recorder.name)
         step = Step(at, f"step {at}", "memory", model.fingerprint, time.time(), replaces=self._abandoned)

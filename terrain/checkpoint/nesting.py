@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeAlias
 
 from terrain import limits
 from terrain.checkpoint.tensors import Checkpoint, Tensor
 from terrain.errors import TerrainError
 
-Tree: TypeAlias = dict[str, "Tree | Tensor"]
+type Tree = dict[str, Tree | Tensor]
 
 # Where training checkpoints keep the model, in order of preference.
 _NESTS = ("state_dict", "model_state_dict", "model", "module", "net", "network", "weights", "params")
@@ -25,7 +24,7 @@ _RECORD = re.compile(
 _TRAINING_STATE = "training state beside the model"
 
 
-class _OptimiserState(dict[str, "Tree | Tensor"]):
+class _OptimiserState(dict[str, Tree | Tensor]):
     """A mapping with the keys that every torch optimiser saves."""
 
 

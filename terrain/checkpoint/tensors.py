@@ -62,7 +62,7 @@ class Tensor(ABC):
         return self.read(rows)
 
     @property
-    def parts(self) -> list["Tensor"]:
+    def parts(self) -> list[Tensor]:
         """The tensors that this one is computed from: those in its fields, or in tuples there."""
         values = (value if isinstance(value, tuple) else [value] for value in vars(self).values())
         return [part for group in values for part in group if isinstance(part, Tensor)]
@@ -221,7 +221,7 @@ class Checkpoint:
     update: bool = False
     flattened: bool = False
     own_config: bool = False
-    base: "Checkpoint | None" = None
+    base: Checkpoint | None = None
 
     def matching(self, pattern: str) -> list[re.Match[str]]:
         """The matches of the keys that a regular expression matches whole."""
@@ -248,7 +248,7 @@ class Checkpoint:
         if unread:
             self.unread.add(key)
 
-    def under(self, prefix: str) -> "Checkpoint":
+    def under(self, prefix: str) -> Checkpoint:
         """These tensors as a component of a larger model, without their config."""
         return Checkpoint(
             tensors={f"{prefix}.{key}": tensor for key, tensor in self.tensors.items()},
@@ -259,7 +259,7 @@ class Checkpoint:
             components={prefix: prefix},
         )
 
-    def add(self, other: "Checkpoint") -> None:
+    def add(self, other: Checkpoint) -> None:
         """Take in another shard of the same model."""
         self.tensors |= other.tensors
         self.config = other.config | self.config

@@ -39,7 +39,7 @@ BAD_INPUT, PLUGIN_FAILED, FINDINGS = 1, 3, 4
 @options.as_json
 @options.source
 @options.computing(device="cpu")
-def check(models: tuple[str, ...], as_json: bool, **rest: "Unpack[_Checking]") -> None:
+def check(models: tuple[str, ...], as_json: bool, **rest: Unpack[_Checking]) -> None:
     """Is a model broken? Reads each weight once, and exits with status 4 on a finding."""
     from terrain.cli.findings_view import print_check
 
@@ -57,7 +57,7 @@ def profile(
     fail_on_findings: bool,
     as_json: bool,
     show: str | None,
-    **rest: "Unpack[Keywords]",
+    **rest: Unpack[Keywords],
 ) -> None:
     """Measure models, and write profiles/<name>.parquet.
 
@@ -96,7 +96,7 @@ def compare(
     fail_on_findings: bool,
     as_json: bool,
     show: str | None,
-    **rest: "Unpack[_Comparing]",
+    **rest: Unpack[_Comparing],
 ) -> None:
     """Compare every two models, and write profiles/<a>--<b>.parquet.
 
@@ -122,7 +122,7 @@ def compare(
 @click.option("--all", "everything", is_flag=True, help="List every weight, and not one line for each role.")
 @options.as_json
 @options.source
-def inspect(model: str, everything: bool, as_json: bool, **rest: "Unpack[ReadingKeywords]") -> None:
+def inspect(model: str, everything: bool, as_json: bool, **rest: Unpack[ReadingKeywords]) -> None:
     """Show a model's roles, shapes and heads, from its headers."""
     from terrain.cli.layout_view import layout_data, print_layout
 
@@ -151,8 +151,8 @@ def list_plugins(as_json: bool) -> None:
 
 def _each(
     models: Sequence[str],
-    measure: Callable[[str], "Result"],
-    show: Callable[["Result"], None],
+    measure: Callable[[str], Result],
+    show: Callable[[Result], None],
     as_json: bool,
     fail_on_findings: bool,
     side_by_side: bool = False,
@@ -183,7 +183,7 @@ def print_json(data: object) -> None:
     click.echo(json.dumps(data, indent=1))
 
 
-def finish(results: Sequence["Result"], complete: bool, fail_on_findings: bool) -> None:
+def finish(results: Sequence[Result], complete: bool, fail_on_findings: bool) -> None:
     from terrain.results.readings import conclude
 
     failed = False

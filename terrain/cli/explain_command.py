@@ -49,7 +49,7 @@ def explain(name: str) -> None:
     )
 
 
-def _meaning(statistic: "Statistic") -> Iterator[str]:
+def _meaning(statistic: Statistic) -> Iterator[str]:
     from terrain.measure import SPREADS
 
     yield f"{statistic.meaning}."
@@ -62,7 +62,7 @@ def _meaning(statistic: "Statistic") -> Iterator[str]:
         yield f"It is unchanged by {', or by '.join(_SYMMETRIES[change] for change in statistic.unchanged_by)}."
 
 
-def _usage(name: str, metric: "Metric") -> Iterator[str]:
+def _usage(name: str, metric: Metric) -> Iterator[str]:
     option = "" if metric.by_default else f" with --metrics {name}"
     yield f"`terrain {metric.scope.command}` measures it{option}."
     for setting, default in metric.settings.items():

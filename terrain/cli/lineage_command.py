@@ -46,7 +46,7 @@ def lineage(
     out: str,
     as_json: bool,
     heads: object,
-    **rest: Unpack["LineageKeywords"],
+    **rest: Unpack[LineageKeywords],
 ) -> None:
     """Which model came from which? Draws the family trees, from a sample of each model.
 

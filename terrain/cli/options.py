@@ -1,14 +1,11 @@
 """Command-line options that several commands share."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import click
 
-F = TypeVar("F", bound=Callable[..., object])
 
-
-def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+def _all[F: Callable[..., object]](*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -53,13 +50,13 @@ fail_on_findings = click.option(
 )
 
 
-def on_device(default: str = "auto") -> Callable[[F], F]:
+def on_device[F: Callable[..., object]](default: str = "auto") -> Callable[[F], F]:
     return click.option(
         "--device", default=default, show_default=True, metavar="auto|cpu|cuda[:N]", help="Where to compute."
     )
 
 
-def computing(device: str = "auto") -> Callable[[F], F]:
+def computing[F: Callable[..., object]](device: str = "auto") -> Callable[[F], F]:
     return _all(
         on_device(device),
         click.option(

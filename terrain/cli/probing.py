@@ -53,7 +53,7 @@ if TYPE_CHECKING:
 @options.settings
 @options.locating
 @options.on_device()
-def probe(model: str, other: str | None, as_json: bool, **rest: "Unpack[Given]") -> None:
+def probe(model: str, other: str | None, as_json: bool, **rest: Unpack[Given]) -> None:
     """Run a model on data. With two: do they agree, and in which layers?
 
     It finds neurons that never fire, massive activations and layers to drop, and writes

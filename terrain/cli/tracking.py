@@ -33,7 +33,7 @@ def track(
     watch: bool,
     timeout: float | None,
     ignore: tuple[str, ...],
-    **rest: "Unpack[Keywords]",
+    **rest: Unpack[Keywords],
 ) -> None:
     """When and where did a training run break? Writes profiles/<run>--track.parquet.
 
@@ -45,7 +45,7 @@ def track(
 
     timeline = Timeline(show)
 
-    def on_update(result: "Result") -> bool:
+    def on_update(result: Result) -> bool:
         if not as_json:
             timeline.print_new_steps(result)
         return fail_on_findings and bool(conclude(result).findings)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from terrain.checkpoint.tensors import Floats
 from terrain.kinship.sampling import Indices, finite, take_rows, unit, whitened
@@ -29,9 +30,9 @@ class Anchors:
         return orthonormal(self.vectors, self.labels != 0)
 
 
-def orthonormal(vectors: Floats, present: Indices | None = None) -> Floats:
+def orthonormal(vectors: Floats, present: NDArray[np.bool_] | None = None) -> Floats:
     """Centred, normalised and then made orthonormal with the least change."""
-    kept = np.ones(len(vectors), bool) if present is None else present.astype(bool)
+    kept = np.ones(len(vectors), bool) if present is None else present
     return whitened(unit(vectors - vectors[kept].mean(axis=0)) * kept[:, None], damping=0.1)
 
 

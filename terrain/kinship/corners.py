@@ -57,7 +57,7 @@ class Flat:
     roundoff: float
 
     @classmethod
-    def of(cls, matrices: Mapping[Address, Corner]) -> "Flat":
+    def of(cls, matrices: Mapping[Address, Corner]) -> Flat:
         ordered = sorted(matrices.items(), key=lambda entry: str(entry[0][1:]))
         parts = [each.values.ravel() for _, each in ordered] or [np.zeros(1, np.float32)]
         sizes = np.array([len(part) for part in parts])
@@ -68,7 +68,7 @@ class Flat:
         roundoff = max((each.roundoff or 0.0 for each in matrices.values()), default=0.0)
         return cls(shapes, values, starts, energies, bool(varied), roundoff)
 
-    def changes(self, other: "Flat") -> Floats:
+    def changes(self, other: Flat) -> Floats:
         """Each matrix's relative change."""
         squares = np.add.reduceat(np.square(self.values - other.values), self.starts)
         return np.sqrt(squares / np.maximum(np.maximum(self.energies, other.energies), 1e-30))

@@ -35,7 +35,7 @@ class Place(NamedTuple):
     layer: int | None
 
     @classmethod
-    def of(cls, address: Address) -> "Place":
+    def of(cls, address: Address) -> Place:
         return cls(address.component, address.stack, address.kind == "conv", address.layer)
 
 
@@ -144,7 +144,7 @@ def fingerprint(model: Model, budget: int | None = BUDGET) -> Fingerprint:
         for block in chosen
     ]
     with reading_ahead(span for block in chosen for weight in block.reads for span in weight.spans()):
-        descriptions = list(map(describe, chosen, anchored))
+        descriptions = list(map(describe, chosen, anchored, strict=True))
     return Fingerprint(
         name=model.name,
         parameters=layout.parameters,

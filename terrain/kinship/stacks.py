@@ -24,7 +24,7 @@ class _Parts(NamedTuple):
     ends: int
 
     @classmethod
-    def of(cls, model: Fingerprint) -> "_Parts":
+    def of(cls, model: Fingerprint) -> _Parts:
         signs: dict[Place | None, set[bytes]] = defaultdict(set)
         for address, corner in model.corners.items():
             if corner.is_matrix:

@@ -31,7 +31,7 @@ class Transform:
     copied: int = 0  # units of the larger side that have no partner, and repeat one that has
 
     @classmethod
-    def in_place(cls, first: int, second: int) -> "Transform":
+    def in_place(cls, first: int, second: int) -> Transform:
         shared = np.arange(min(first, second))
         return cls((first, second), shared, shared)
 
@@ -46,7 +46,7 @@ class Transform:
             return 0.0
         return float(np.mean(np.diff(self.b[np.argsort(self.a)]) < 0))
 
-    def sampled(self, count: int) -> "Transform":
+    def sampled(self, count: int) -> Transform:
         """Leading to no more than `count` of the shared units."""
         step = slice(None, None, math.ceil(len(self.a) / count))
         factors = None if self.factors is None else self.factors[step]

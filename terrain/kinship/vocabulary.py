@@ -36,7 +36,7 @@ def vocabulary(model: Model, enough: int | None = None) -> Vocabulary:
                 limits.check(f"the size of {path}", path.stat().st_size, limits.JSON_BYTES)
                 with _PARSING:
                     return _parsed(path.name, path.read_bytes(), enough)
-            except (TerrainError, LookupError, TypeError, ValueError, AttributeError, OverflowError):
+            except TerrainError, LookupError, TypeError, ValueError, AttributeError, OverflowError:
                 continue  # the weights can still be compared by row
     return {}
 

@@ -47,7 +47,7 @@ class ActivationCase:
             given = [tensor for tensor in (batch.values, batch.before) if tensor is not None]
             copies = [tensor.clone() for tensor in given]
             running.add(batch)
-            if not all(map(torch.equal, given, copies)):
+            if not all(map(torch.equal, given, copies, strict=True)):
                 raise ValueError("it changes the batch in place, which the model and other metrics use too")
         return running
 

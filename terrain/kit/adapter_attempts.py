@@ -42,20 +42,20 @@ class _RecordingNode(Node):
         self.attempt.stacks[path] = self.attempt.stacks.get(path) or bool(self[path].numbers)
         return super().layers(stack, path, **keys)
 
-    def pre_norm(self, kind: NormKind | None, *sites: Site, **norms: "Part | None") -> Iterator[Site]:
+    def pre_norm(self, kind: NormKind | None, *sites: Site, **norms: Part | None) -> Iterator[Site]:
         self._need_norms(kind, sites, norms)
         return super().pre_norm(kind, *sites, **norms)
 
-    def parallel(self, kind: NormKind | None, *sites: Site, **norms: "Part | None") -> Iterator[Site]:
+    def parallel(self, kind: NormKind | None, *sites: Site, **norms: Part | None) -> Iterator[Site]:
         self._need_norms(kind, [site for site in sites if site.kind != "mlp"], norms)  # `norm2` is optional
         return super().parallel(kind, *sites, **norms)
 
-    def post_norm(self, kind: NormKind | None, *sites: Site, **norms: "Part | None") -> Iterator[Site]:
+    def post_norm(self, kind: NormKind | None, *sites: Site, **norms: Part | None) -> Iterator[Site]:
         self._need_norms(kind, sites, norms)
         return super().post_norm(kind, *sites, **norms)
 
     def _need_norms(
-        self, kind: NormKind | None, sites: Sequence[Site], norms: Mapping[str, "Part | None"]
+        self, kind: NormKind | None, sites: Sequence[Site], norms: Mapping[str, Part | None]
     ) -> None:
         """A block's own norm that is named, and is not there, would silently leave the block unfolded."""
         if not self._kind(kind):

@@ -128,7 +128,7 @@ def _at_step(site: Site, views: dict[str, np.ndarray], trace: Trace, step: int) 
     return failed(f"o ({site.weights['o'].key}) does not give the module's output; it applies {names}")
 
 
-def _diagnose(site: Site, module: "_Module", views: dict[str, np.ndarray], role: str) -> Answer:
+def _diagnose(site: Site, module: _Module, views: dict[str, np.ndarray], role: str) -> Answer:
     subject = f"{role} ({site.weights[role].key})"
     if module.source(views[role].T, role) is not None:
         return failed(f"{subject} {_TRANSPOSE}")

@@ -58,7 +58,7 @@ class SampleModel:
     name: str
     config: Json
     checkpoint: Checkpoint | None = None
-    module: "Module | None" = None
+    module: Module | None = None
 
 
 def sample_model(model: object) -> SampleModel:
@@ -107,7 +107,7 @@ class Replica:
     """A shrunken model as its library saves it, or a copy of the caller's module, and the record of one run."""
 
     checkpoint: Checkpoint
-    trace: "Trace"
+    trace: Trace
 
 
 @contextmanager
@@ -128,7 +128,7 @@ def replica(model: SampleModel) -> Iterator[Replica | str]:
         yield made
 
 
-def _copy(module: "Module") -> Replica:
+def _copy(module: Module) -> Replica:
     from terrain.kit.forward_trace import copy_plain, run
 
     model = copy_plain(module)

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from terrain.aliases import Config, JsonValue
 from terrain.model.sites import Weight
 from terrain.model.spaces import Space, SpaceKind
 
-Tree: TypeAlias = dict[str | None, Any]  # a name's next part → subtree; None → the Weight of that name
+type Tree = dict[str | None, Any]  # a name's next part → subtree; None → the Weight of that name
 
 
 @dataclass

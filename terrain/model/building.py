@@ -3,7 +3,7 @@
 import copy
 import sys
 from importlib.metadata import version
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, cast
 
 from terrain.aliases import Config, Json
 from terrain.errors import TerrainError, first_line
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from diffusers.models.modeling_utils import ModelMixin
     from transformers import PreTrainedConfig, PreTrainedModel
 
-LibraryModel: TypeAlias = "PreTrainedModel | ModelMixin"
-ModelClass: TypeAlias = "type[PreTrainedModel]"
+type LibraryModel = PreTrainedModel | ModelMixin
+type ModelClass = type[PreTrainedModel]
 
 
 def build(config: Config, *, device: str = "cpu", seed: int = 0) -> LibraryModel:
@@ -62,7 +62,7 @@ def _from_transformers(config: Json) -> LibraryModel:
     return kind._from_config(settings, dtype=torch.float32, attn_implementation="eager")
 
 
-def transformers_model(config: Json) -> tuple[ModelClass, "PreTrainedConfig"]:
+def transformers_model(config: Json) -> tuple[ModelClass, PreTrainedConfig]:
     """The class that a config names, or else its type's base model; and the config as transformers holds it."""
     import transformers
 

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TypeAlias
 
 from terrain.errors import TerrainError
 from terrain.model.sites import Site
 
-Layers: TypeAlias = int | str | Iterable[int] | None
-Place: TypeAlias = tuple[str | None, str | None, int | None]  # a component, a stack and a layer
+type Layers = int | str | Iterable[int] | None
+type Place = tuple[str | None, str | None, int | None]  # a component, a stack and a layer
 
 _SPAN = re.compile(r"(-?[0-9]{1,6})(?:-(-?[0-9]{1,6}))?")
 
@@ -23,7 +22,7 @@ class LayerRanges:
     runs: tuple[tuple[int, int], ...]
 
     @classmethod
-    def of(cls, layers: int | str | Iterable[int]) -> "LayerRanges":
+    def of(cls, layers: int | str | Iterable[int]) -> LayerRanges:
         """From "0-3,7,-1", a number, or several. Neighbouring numbers are joined, so a choice has one name."""
         runs = _runs(layers)
         if not runs:

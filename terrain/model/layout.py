@@ -75,7 +75,7 @@ class Layout:
         """The head counts that are those of a published model, and that nothing in this one states."""
         return sorted({site.heads for site in self.sites if site.heads and site.heads_inferred})
 
-    def folded(self) -> "Layout":
+    def folded(self) -> Layout:
         """With the norms folded into every matrix whose norms are known. The rest say that they are as stored."""
         if not any(weight.foldable for _, weight in self.items()):
             raise TerrainError("nothing can be folded, since no adapter names fixed norms for this model")
@@ -90,7 +90,7 @@ class Layout:
         ]
         return replace(self, sites=sites, aliases={at: view(weight) for at, weight in self.aliases.items()})
 
-    def only(self, component: str) -> "Layout":
+    def only(self, component: str) -> Layout:
         """`model` stands for the sites of no component: the model itself, where others are saved beside it."""
         named: dict[str, str | None] = {"model": None} if not all(s.component for s in self.sites) else {}
         named |= {name: name for name in self.components}

@@ -76,7 +76,7 @@ class Model:
         """Whether it is in the chosen layers."""
         return not self.layers or (place.component, place.stack, place.layer) in self._places
 
-    def narrowed(self, layers: Layers, view: str, rename: bool = True) -> "Model":
+    def narrowed(self, layers: Layers, view: str, rename: bool = True) -> Model:
         """With some layers chosen, or its matrices folded. It has its own origin, and so its own results."""
         if layers is None and view == "stored":
             return self

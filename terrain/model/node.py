@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from terrain.model.branch import Branch
 from terrain.model.branch import Context as Context
@@ -12,7 +11,7 @@ from terrain.model.layer_norms import ON_STREAM, OWN, Layer, NormKind, between, 
 from terrain.model.sites import Incomplete, Mismatch, Site, Weight
 from terrain.model.spaces import Norm, Space, Wiring, WiringFields
 
-Part: TypeAlias = "str | Node | Weight"
+type Part = str | Node | Weight
 _ABSENT = Weight("")
 
 
@@ -122,7 +121,7 @@ class Node(Branch):
     # Whole layers
 
     def pre_norm(
-        self, kind: NormKind | None, *sites: Site, memory: "Part | None" = None, **norms: "Part | None"
+        self, kind: NormKind | None, *sites: Site, memory: Part | None = None, **norms: Part | None
     ) -> Iterator[Site]:
         """A layer in which each block reads the stream through its own norm, and adds its result to it.
 
@@ -141,7 +140,7 @@ class Node(Branch):
         yield from layer.connect(sites, {block: layer.own(block) for block in OWN})
         yield self._gains(norms)
 
-    def parallel(self, kind: NormKind | None, *sites: Site, **norms: "Part | None") -> Iterator[Site]:
+    def parallel(self, kind: NormKind | None, *sites: Site, **norms: Part | None) -> Iterator[Site]:
         """A layer whose attention and MLP read the same stream, through `norm1` unless there is a `norm2`."""
         layer = self._layer(kind, norms)
         shared = layer.own("attention")
@@ -152,9 +151,9 @@ class Node(Branch):
         self,
         kind: NormKind | None,
         *sites: Site,
-        first: "Part | None",
-        memory: "Part | None" = None,
-        **norms: "Part | None",
+        first: Part | None,
+        memory: Part | None = None,
+        **norms: Part | None,
     ) -> Iterator[Site]:
         """A layer in which each block's norm follows it, and so feeds the next block.
 
@@ -180,7 +179,7 @@ class Node(Branch):
         kind: NormKind | None,
         *,
         first_norm: Part = _ABSENT,
-        norm: "Part | None" = _ABSENT,
+        norm: Part | None = _ABSENT,
         patch: Part = _ABSENT,
         shared: Part = _ABSENT,
         post_norm: bool = False,
@@ -233,8 +232,8 @@ class Node(Branch):
     def _layer(
         self,
         kind: NormKind | None,
-        norms: Mapping[str, "Part | None"],
-        memory: "Part | None" = None,
+        norms: Mapping[str, Part | None],
+        memory: Part | None = None,
         on_stream: bool = False,
     ) -> Layer:
         kind = self._kind(kind)
@@ -244,7 +243,7 @@ class Node(Branch):
         source = (memory.stream, norm_of(kind, memory.weight, on_stream)) if memory else None
         return Layer(kind, self.stream, gains, source)
 
-    def _gains(self, norms: Mapping[str, "Part | None"]) -> Site:
+    def _gains(self, norms: Mapping[str, Part | None]) -> Site:
         site = self.other(**{role: part for role, part in norms.items() if part is not None})
         for role in norms.keys() & {*ON_STREAM, "first_norm", "norm"}:
             site = site.wire(role, writes=self.stream)

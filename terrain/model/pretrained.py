@@ -42,7 +42,7 @@ class Pretrained:
     source: Source
 
     @cached_property
-    def config(self) -> "PreTrainedConfig":
+    def config(self) -> PreTrainedConfig:
         """The config as transformers holds it."""
         with self._loading("transformers cannot read its config"):
             return transformers_model(self.source.config)[1]
@@ -70,7 +70,7 @@ class Pretrained:
         return module.eval()
 
     @cached_property
-    def tokenizer(self) -> "PreTrainedTokenizerBase":
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """The tokenizer that lies beside the weights."""
         import transformers
 
@@ -87,7 +87,7 @@ class Pretrained:
         size = (settings.get("do_center_crop") and settings.get("crop_size")) or settings["size"]
         return min(filter(None, size.values())) if isinstance(size, dict) else size
 
-    def pixels(self, picture: "Image") -> torch.Tensor:
+    def pixels(self, picture: Image) -> torch.Tensor:
         """An RGB picture as `[3, height, width]`, with its colours scaled as the model expects."""
         settings, colours = self._picture_settings, torch.from_numpy(np.array(picture)) / 255
         if settings.get("do_normalize", True):

@@ -71,7 +71,7 @@ class Site:
         """Each weight, after its address."""
         return ((self.address(role), weight) for role, weight in self.weights.items())
 
-    def wire(self, role: str, **changes: Unpack[WiringFields]) -> "Site":
+    def wire(self, role: str, **changes: Unpack[WiringFields]) -> Site:
         """This site, with these fields of one weight's `Wiring` set. A role that is absent is left so."""
         if role not in self.weights:
             return self

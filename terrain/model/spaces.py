@@ -46,14 +46,14 @@ class Norm:
         gain = np.asarray(site.norm.factor)
     """
 
-    gain: "Weight | None" = None
+    gain: Weight | None = None
     centred: bool = False
     divides: bool = False
     offset: float = 0.0
     on_stream: bool = False
 
     @property
-    def factor(self) -> "Weight | None":
+    def factor(self) -> Weight | None:
         """What the model multiplies by."""
         return self.gain + self.offset if self.gain and self.offset else self.gain
 
@@ -80,7 +80,7 @@ class Wiring:
     folded: bool = False
 
     @property
-    def gains(self) -> list["Weight"]:
+    def gains(self) -> list[Weight]:
         """Those of the norms on both sides."""
         return [norm.gain for norm in (self.before, self.after) if norm and norm.gain]
 

@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 if TYPE_CHECKING:
     from terrain.model.sites import Weight
 
-Values: TypeAlias = Any  # a NumPy array, or for arithmetic a torch tensor too
-Key: TypeAlias = int | slice | EllipsisType | tuple[int | slice | EllipsisType | None, ...] | None  # in a[…]
-Put: TypeAlias = Callable[[Values], Values]  # brings a NumPy array to the device that holds the values
+type Values = Any  # a NumPy array, or for arithmetic a torch tensor too
+type Key = int | slice | EllipsisType | tuple[int | slice | EllipsisType | None, ...] | None  # in a[…]
+type Put = Callable[[Values], Values]  # brings a NumPy array to the device that holds the values
 
 
 class View(ABC):
@@ -82,7 +82,7 @@ class Shift(Arithmetic):
 class Scale(Arithmetic):
     """Multiply each row (axis 0) or column (axis 1) by its gain. A gain that is one head long is repeated."""
 
-    gain: "Weight"
+    gain: Weight
     axis: int
 
     def __call__(self, values: Values, put: Put = np.asarray) -> Values:
@@ -137,7 +137,7 @@ class Move(View):
 class Times(View):
     """The product with another matrix, or with the diagonal matrix of a vector."""
 
-    other: "Weight"
+    other: Weight
 
     def __call__(self, values: Values) -> Values:
         return values @ self.other.read() if self.other.is_matrix else values * self.other.read()
@@ -156,7 +156,7 @@ class Times(View):
 class Append(View):
     """Put the same further rows under those of each matrix in `[matrices, rows, columns]`."""
 
-    rows: "Weight"
+    rows: Weight
 
     def __call__(self, values: Values) -> Values:
         repeated = np.broadcast_to(self.rows.read(), (len(values), *self.rows.shape))

@@ -91,35 +91,35 @@ class Weight:
         """Whether it has two axes or more, as a convolution has too."""
         return len(self.shape) > 1
 
-    def reshape(self, *shape: int) -> "Weight":
+    def reshape(self, *shape: int) -> Weight:
         """The view in another shape, as in NumPy."""
         return self._then(Reshape(shape))
 
-    def transpose(self, *axes: int) -> "Weight":
+    def transpose(self, *axes: int) -> Weight:
         """The view with its axes in this order, as in NumPy."""
         return self._then(Transpose(axes))
 
     @property
-    def T(self) -> "Weight":
+    def T(self) -> Weight:
         """The transpose, for a matrix that is stored as `[in, out]`."""
         return self.transpose(1, 0)
 
-    def __getitem__(self, index: Key) -> "Weight":
+    def __getitem__(self, index: Key) -> Weight:
         return self._then(Index(index))
 
-    def __add__(self, offset: float) -> "Weight":
+    def __add__(self, offset: float) -> Weight:
         """For a norm whose gain is stored less a constant."""
         return self._then(Shift(float(offset)))
 
-    def __sub__(self, offset: float) -> "Weight":
+    def __sub__(self, offset: float) -> Weight:
         """For a norm whose gain is stored with a constant added."""
         return self._then(Shift(-float(offset)))
 
-    def __matmul__(self, other: "Weight") -> "Weight":
+    def __matmul__(self, other: Weight) -> Weight:
         """For a matrix that is stored as factors. A vector counts as a diagonal matrix."""
         return self._then(Times(other))
 
-    def followed_by(self, rows: "Weight") -> "Weight":
+    def followed_by(self, rows: Weight) -> Weight:
         """Of `[heads, rows, columns]`: each head's own rows, and then these, which all heads share."""
         return self._then(Append(rows))
 
@@ -128,7 +128,7 @@ class Weight:
         """It is made of several tensors. Those have roles of their own."""
         return any(isinstance(view, Times) for view in self.views)
 
-    def split(self, parts: int | Sequence[int]) -> list["Weight"]:
+    def split(self, parts: int | Sequence[int]) -> list[Weight]:
         """Blocks of rows: a number of equal ones, or their sizes."""
         if not self:
             return [self] * (parts if isinstance(parts, int) else len(parts))
@@ -138,7 +138,7 @@ class Weight:
             raise Mismatch(f"the {rows} rows of {self.key} do not split into {parts}")
         return [self[stop - size : stop] for size, stop in zip(sizes, accumulate(sizes), strict=True)]
 
-    def squeeze(self) -> "Weight":
+    def squeeze(self) -> Weight:
         """Without the unit axes of a 1×1 kernel or of a batch dimension."""
         if not self or len(self.shape) <= 2:
             return self
@@ -146,7 +146,7 @@ class Weight:
             return self.reshape(*self.shape[:2])
         return self.reshape(*(n for n in self.shape if n != 1))
 
-    def wired(self, **changes: Unpack[WiringFields]) -> "Weight":
+    def wired(self, **changes: Unpack[WiringFields]) -> Weight:
         """This weight, with these fields of its `Wiring` set. Any further view forgets them."""
         return Weight(self.key, self.tensor, self.views, replace(self.wiring, **changes), self.note)
 
@@ -156,7 +156,7 @@ class Weight:
         return self.wiring.before is not None
 
     @property
-    def folded(self) -> "Weight":
+    def folded(self) -> Weight:
         """With the gains of its norms multiplied in, and centred where they centre.
 
         It maps the normalised input to what the model uses, so it does not depend on how a file shares the
@@ -168,7 +168,7 @@ class Weight:
             raise TerrainError(f"{self.key} cannot be folded: {UNFOLDED}")
         return replace(self, views=(*self.views, *self.wiring.folding())).wired(folded=True)
 
-    def moved(self, space: Space, change: np.ndarray) -> "Weight":
+    def moved(self, space: Space, change: np.ndarray) -> Weight:
         """This weight after a change of coordinates in one space, on whichever of its sides face that.
 
         Args:
@@ -240,7 +240,7 @@ class Weight:
             return ()  # such as one expert of a quantised stack, which its decoder reads alone
         return stored.spans()
 
-    def rows_of(self, bias: "Weight") -> "Weight | None":
+    def rows_of(self, bias: Weight) -> Weight | None:
         """A bias under this view's choice and order of rows; None if the view is not of that kind."""
         cuts = [view for view in self.views if not isinstance(view, Reshape) and view != Transpose()]
         shapes = [view.sizes for view in self.views if isinstance(view, Reshape)]
@@ -256,5 +256,5 @@ class Weight:
         except Mismatch:
             return None
 
-    def _then(self, view: View) -> "Weight":
+    def _then(self, view: View) -> Weight:
         return Weight(self.key, self.tensor, (*self.views, view))

@@ -54,13 +54,13 @@ class Activations:
             self.energy += batch.values.square().sum().double()
     """
 
-    values: "Tensor"
-    before: "Tensor | None"
-    positions: "Tensor"
-    next_tokens: "Tensor | None" = None
+    values: Tensor
+    before: Tensor | None
+    positions: Tensor
+    next_tokens: Tensor | None = None
 
     @cached_property
-    def norms(self) -> "Tensor":
+    def norms(self) -> Tensor:
         """`[tokens]`, the length of each row of `values`."""
         return self.values.norm(dim=1)
 
@@ -96,8 +96,8 @@ class LayerPairs:
         yield from pairs.against_shuffles(score, 50)
     """
 
-    a: Sequence["Tensor"]
-    b: Sequence["Tensor"]
+    a: Sequence[Tensor]
+    b: Sequence[Tensor]
     rivals: NDArray[np.bool_]
     seed: int = 0
 

@@ -33,7 +33,7 @@ class Sample:
     """
 
     text: str | None = None
-    picture: "Callable[[int], Image] | None" = None
+    picture: Callable[[int], Image] | None = None
     picture_key: str = ""
 
 
@@ -64,7 +64,7 @@ class Samples:
         """Whether a vision model can read the items."""
         return self.items[0].picture is not None
 
-    def drawn(self, most: int | None, seed: int) -> "Samples":
+    def drawn(self, most: int | None, seed: int) -> Samples:
         """At most that many. Where a run will use only the first ones, they are put in random order."""
         count = min(most or len(self.items), len(self.items))
         if len(self.items) <= min(count, MOST_PAIRED):

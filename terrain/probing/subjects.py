@@ -61,7 +61,7 @@ class Subject:
         given: object,
         data: Samples | Iterable[object],
         adapter: str | os.PathLike[str] | None,
-    ) -> "Subject":
+    ) -> Subject:
         """`given` is what the user passed for the model."""
         if model.source is None and not isinstance(given, nn.Module):
             raise TerrainError("a state dict cannot run; pass the module")

@@ -119,7 +119,7 @@ class ProbeTask(Task):
                 as_row(value, choice.metric.statistics) | at | {"metric": choice.name} for value, at in values
             ]
             lines = [json.dumps(row, allow_nan=False) for row in cells]
-        except (TerrainError, MemoryError):
+        except TerrainError, MemoryError:
             raise
         except Exception as error:
             self._fail(rows, choice, f"{type(error).__name__}: {first_line(error)}")

@@ -128,7 +128,9 @@ class _Pieces:
 
     def take(self, rows: Indices) -> pa.Table:
         """Whole rows, each named by its piece and its position there."""
-        parts = [self.read(index).take(rows[rows[:, 0] == index, 1]) for index in np.unique(rows[:, 0])]
+        parts = [
+            self.read(index).take(rows[rows[:, 0] == index, 1]) for index in np.unique(rows[:, 0]).tolist()
+        ]
         by_piece = np.argsort(rows[:, 0], kind="stable")
         return self.joined(parts).take(np.argsort(by_piece))
 

@@ -86,7 +86,7 @@ class Result:
     reused: bool = False
     displaced: Path | None = None
 
-    def frame(self) -> "pandas.DataFrame":
+    def frame(self) -> pandas.DataFrame:
         """The rows as a pandas frame. Integer columns stay integers, though they have nulls."""
         import pandas
 
@@ -117,7 +117,7 @@ class Result:
         return self.metadata.get("failures", {})
 
     @property
-    def findings(self) -> "list[Finding]":
+    def findings(self) -> list[Finding]:
         """What is broken, by every reading. It raises if one of them failed, since then nobody knows."""
         from terrain.results.readings import findings_of
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict
 from statistics import fmean, median
-from typing import TypeVar
 
 from terrain.aliases import Json
 from terrain.measure import Statistic
@@ -13,11 +12,10 @@ from terrain.results.history import at_step
 from terrain.results.readings import conclude
 from terrain.results.result import Result, Row
 
-K = TypeVar("K", bound=Hashable)
 _INNER = ("key", "metrics", "steps", "checks", "alignment")  # of the metadata: readings say what these mean
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
+def grouped[K: Hashable](rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
     """Sort rows into groups.
 
     Args:

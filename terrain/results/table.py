@@ -152,7 +152,7 @@ def peek(path: Path) -> Json | None:
     try:
         with path.open("rb") as file:
             return metadata_of(pq.ParquetFile(file).schema_arrow)
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return None
 
 

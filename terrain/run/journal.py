@@ -20,7 +20,7 @@ class Journal:
     def load(self, task: int) -> Rows | None:
         try:
             return Rows(*orjson.loads((self.folder / f"{task}.json").read_bytes()))
-        except (OSError, ValueError):  # not done yet, or lost in a power cut
+        except OSError, ValueError:  # not done yet, or lost in a power cut
             return None
 
     def save(self, task: int, rows: Rows) -> None:

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 import orjson
@@ -16,7 +15,7 @@ from terrain.measure import Metric, Statistic, Undefined, Value
 from terrain.model.sites import Address, Weight
 from terrain.run.choice import Choices
 
-Cells: TypeAlias = dict[str, object]  # by column
+type Cells = dict[str, object]  # by column
 Filing = Callable[[Value], Cells | None]  # the columns that place a row; None drops it
 
 

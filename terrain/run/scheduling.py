@@ -36,7 +36,7 @@ class Pool:
     The tasks in flight may need `memory` bytes together, and on each GPU as many as `cards` says.
     """
 
-    submit: Callable[[Task, str], "Future[Rows]"]
+    submit: Callable[[Task, str], Future[Rows]]
     slots: list[str]
     memory: float
     cards: Mapping[str, float] = field(default_factory=dict)
@@ -44,9 +44,7 @@ class Pool:
 
 def cores() -> int:
     """Those that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def memory_budget(gigabytes: float | None) -> int:

@@ -92,7 +92,7 @@ def revisions(repo: str, pattern: str) -> dict[str, str]:
 def _cached_commit(repo: str, ref: str) -> str | None:
     try:
         return HfApi().resolve_revision(repo, revision=ref, local_files_only=True).resolved
-    except (errors.RevisionResolutionError, errors.HFValidationError):
+    except errors.RevisionResolutionError, errors.HFValidationError:
         return None
 
 

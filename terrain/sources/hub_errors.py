@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from terrain.errors import TerrainError, first_line
 
-T = TypeVar("T")
+# Set to years, to mean never, it overflows the timer of each new connection.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 10**6)
 RETRIED = (408, 429, 500, 502, 503, 504)  # as huggingface_hub does for downloads, though not for a listing
 _LONGEST_WAIT = 30  # seconds
 
@@ -33,7 +33,9 @@ def pause(error: Exception, seconds: float) -> None:
     time.sleep(min(max(seconds, int(asked) if asked.isdecimal() else 0), _LONGEST_WAIT))
 
 
-def persist(request: Callable[[], T], waits: Sequence[float], statuses: Sequence[int | None] = RETRIED) -> T:
+def persist[T](
+    request: Callable[[], T], waits: Sequence[float], statuses: Sequence[int | None] = RETRIED
+) -> T:
     """Repeat a request that fails with one of `statuses`, after each of the waits."""
     for seconds in waits:
         try:

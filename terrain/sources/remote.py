@@ -6,7 +6,7 @@ from functools import lru_cache
 from urllib.parse import urlsplit
 
 import numpy as np
-from huggingface_hub import HfFileMetadata, get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub import HfFileMetadata, constants, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from terrain.errors import TerrainError
@@ -109,4 +109,5 @@ class RemoteFile(DistantFile):
 def _locate(file: RemoteFile) -> HfFileMetadata:
     """The size, and the address to fetch from: the Hub limits the rate of requests that go through it."""
     with explained(file.repo):
-        return persist(lambda: get_hf_file_metadata(file.url), WAITS, [None, *RETRIED])
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        return persist(lambda: get_hf_file_metadata(file.url, timeout=timeout), WAITS, [None, *RETRIED])

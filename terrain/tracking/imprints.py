@@ -94,7 +94,7 @@ class Imprints:
     weights: Mapping[Address, Imprint]
 
     @classmethod
-    def from_rows(cls, rows: pa.Table) -> "Imprints":
+    def from_rows(cls, rows: pa.Table) -> Imprints:
         """From the rows of `IMPRINT`."""
         weights = {}
         for row in rows.select([*_PLACE, "value", "note"]).to_pylist():
@@ -104,7 +104,7 @@ class Imprints:
         return cls(weights)
 
     @classmethod
-    def load(cls, path: Path) -> "Imprints":
+    def load(cls, path: Path) -> Imprints:
         with path.open("rb") as file:
             index, values = json.loads(file.readline()), np.fromfile(file, np.float32)
         if len(values) != sum(length for _, _, length in index):

@@ -34,7 +34,7 @@ class Save:
     written: float = 0.0
     trouble: str | None = None
 
-    def at(self, step: int | None) -> "Save":
+    def at(self, step: int | None) -> Save:
         return replace(self, progress=replace(self.progress, step=step))
 
 
@@ -51,7 +51,7 @@ class Run:
     _known: dict[str, Progress] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, run: Name | Sequence[Name], component: str | None, subfolder: str | None) -> "Run":
+    def of(cls, run: Name | Sequence[Name], component: str | None, subfolder: str | None) -> Run:
         given = [run] if isinstance(run, str | os.PathLike) else run
         named = isinstance(given, Sequence) and all(isinstance(name, str | os.PathLike) for name in given)
         if not (named and given and all(map(os.fspath, given))):

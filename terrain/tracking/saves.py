@@ -120,7 +120,7 @@ def trainer_progress(checkpoint: Path) -> Progress | None:
     """From the state that the transformers Trainer writes last into a checkpoint."""
     try:
         return _trainer_progress(checkpoint / TRAINER_STATE, stamp(checkpoint / TRAINER_STATE))
-    except (OSError, TerrainError):
+    except OSError, TerrainError:
         return None
 
 
@@ -155,7 +155,7 @@ def logged_losses(folder: Path) -> dict[int, float]:
     """By the number of steps taken, from the `metrics.csv` that Lightning writes beside `checkpoints/`."""
     try:
         return _logged_losses(folder.parent / "metrics.csv", stamp(folder.parent / "metrics.csv"))
-    except (OSError, csv.Error):
+    except OSError, csv.Error:
         return {}
 
 
@@ -174,7 +174,7 @@ def number(values: Config, keys: Iterable[str]) -> float | None:
         try:
             if math.isfinite(value := float(values[key])):
                 return value
-        except (KeyError, TypeError, ValueError, OverflowError):
+        except KeyError, TypeError, ValueError, OverflowError:
             continue
     return None
 

@@ -190,7 +190,7 @@ class RunTable:
     def imprints(self, step: int) -> Imprints | None:
         try:
             return Imprints.load(self._imprints_path(self.steps[step].weights))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return None
 
     def add_imprints(self, imprints: Imprints) -> None:

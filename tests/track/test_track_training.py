@@ -69,7 +69,7 @@ def test_a_callback_changes_no_bit_and_its_scalars_reach_tensorboard(framework, 
     plain, watched = language_model("gpt2"), language_model("gpt2")  # its dropout draws random numbers
     TRAINERS[framework]("plain", plain, steps=14)
     TRAINERS[framework]("run", watched, steps=14, callbacks=[callback], arguments=arguments)
-    assert all(map(torch.equal, plain.state_dict().values(), watched.state_dict().values()))
+    assert all(map(torch.equal, plain.state_dict().values(), watched.state_dict().values(), strict=True))
     assert "terrain/" not in capsys.readouterr().out
 
     table, logged = terrain.read(callback.tracker.path), events("run")

@@ -45,7 +45,7 @@ def cka(pairs: LayerPairs, *, shuffles: int = 50) -> Iterator[Value]:
             total += a[chunk].T @ b.take(partners[chunk], axis=0)
         return total.clip(-1, 1)  # rounding can pass them
 
-    def spectrum(kernel: NDArray[np.float32], ring: Order, steps: Order) -> "Tensor":
+    def spectrum(kernel: NDArray[np.float32], ring: Order, steps: Order) -> Tensor:
         """`[frequencies, steps, layers]`, of the entries that join each sample to the one so many steps on."""
         ahead = ring.take(np.arange(count)[:, None] + steps, mode="wrap")
         entries = kernel.take(places.take(ring[:, None] * count + ahead), axis=0)
@@ -62,7 +62,7 @@ def cka(pairs: LayerPairs, *, shuffles: int = 50) -> Iterator[Value]:
     yield from pairs.against_shuffles(score, shuffles, rotations)
 
 
-def kernels(layers: Sequence["Tensor"], upper: NDArray[np.intp]) -> NDArray[np.float32]:
+def kernels(layers: Sequence[Tensor], upper: NDArray[np.intp]) -> NDArray[np.float32]:
     """`[pairs of samples, layers]`: the upper triangle of each layer's centred Gram matrix, at unit length."""
     found = np.zeros((len(upper), len(layers)), np.float32)
     for index, layer in enumerate(layers):

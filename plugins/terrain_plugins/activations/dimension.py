@@ -18,8 +18,8 @@ BAND = 96  # columns of the covariance that are multiplied out at a time
 class dimension:
     """The effective dimension of the stream: the participation ratio of its covariance."""
 
-    origin: "Tensor"  # near the mean, so that float32 sums of products do not cancel
-    total: "Tensor"
+    origin: Tensor  # near the mean, so that float32 sums of products do not cancel
+    total: Tensor
 
     def __init__(self, tap: Tap) -> None:
         self.tokens = 0

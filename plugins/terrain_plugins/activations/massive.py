@@ -44,7 +44,7 @@ class massive:
     def __iter__(self) -> Iterator[Value]:
         order = np.argsort(-self.peaks, kind="stable")
         largest = self.peaks[order[0]]
-        yield Value("largest", largest, values=[order[0], self.position])
+        yield Value("largest", largest, values=[int(order[0]), self.position])
         if not (median := self._median()):
             raise Undefined("most values are zero")
         yield Value("ratio", largest / median, *gaussian_ratio(int(self.histogram.sum())))

@@ -48,14 +48,14 @@ def mutual_knn(pairs: LayerPairs, *, k: int = 10, shuffles: int = 50) -> Iterato
     yield from pairs.against_shuffles(score, shuffles)
 
 
-def neighbours_in_random_order(layers: Sequence["Tensor"], k: int, seed: int) -> NDArray[np.int64]:
+def neighbours_in_random_order(layers: Sequence[Tensor], k: int, seed: int) -> NDArray[np.int64]:
     """Among equal rows the order decides. If both models had one order, that alone would look like agreement."""
     order = np.random.default_rng([seed, 1]).permutation(len(layers[0]))
-    found = neighbours((layer[order] for layer in layers), k)
+    found = neighbours((layer[order.tolist()] for layer in layers), k)
     return order[found][:, order.argsort()]
 
 
-def neighbours(layers: Iterable["Tensor"], k: int) -> NDArray[np.int64]:
+def neighbours(layers: Iterable[Tensor], k: int) -> NDArray[np.int64]:
     """`[layers, samples, k]`."""
     from torch.nn.functional import normalize
 

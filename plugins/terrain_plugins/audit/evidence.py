@@ -66,7 +66,9 @@ class Battery(Stored):
         # Both outputs have seen both inputs, so what a wrong image scores is this protocol's chance level.
         frame["chance"] = frame["chance"].mask(recall & (frame["protocol"] == "true_pairs"), frame["control"])
         spread = np.sqrt((frame["chance"] * (1 - frame["chance"]) / frame["pool"]).where(recall, 0))
-        frame["beyond"] = list(map(Statistic("").beyond, frame["value"], frame["chance"], spread))
+        frame["beyond"] = list(
+            map(Statistic("").beyond, frame["value"], frame["chance"], spread, strict=True)
+        )
         return frame.dropna(subset=["chance"])
 
     def covers(self, measure: Measure) -> bool:

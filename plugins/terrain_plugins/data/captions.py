@@ -1,7 +1,5 @@
 """Caption files: COCO's JSON, Flickr's token files, and CSV, TSV, JSONL or Parquet tables."""
 
-from __future__ import annotations
-
 import json
 import re
 import unicodedata

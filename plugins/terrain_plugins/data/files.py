@@ -1,7 +1,5 @@
 """Reading and hashing files, with every failure turned into one line that names the file."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Images with their captions. Only whole images are selected, so that none is on two sides of a split."""
 
-from __future__ import annotations
-
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

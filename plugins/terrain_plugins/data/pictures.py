@@ -1,7 +1,5 @@
 """Finding picture files, and loading them as upright RGB squares."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What `--data` stands for: a text file, a table of texts or captions, or a folder of pictures."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path

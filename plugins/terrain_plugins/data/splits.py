@@ -1,7 +1,5 @@
 """Which images of a caption file are for training and which for testing."""
 
-from __future__ import annotations
-
 from pathlib import Path, PurePosixPath
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Tables as records of `image`, `caption` and perhaps `split`, whatever their headings and separator."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

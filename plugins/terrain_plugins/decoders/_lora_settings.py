@@ -31,13 +31,13 @@ class Settings:
     stated: Config
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, adapter: str | None = None) -> "Settings":
+    def of(cls, checkpoint: Checkpoint, adapter: str | None = None) -> Settings:
         own = section(checkpoint.config, "lora")
         if "layers" in own and "configs" in own:
             return cls(section(own, "configs", adapter or ""))
         try:
             header = json.loads(section(checkpoint.config, "file_metadata")["lora_adapter_metadata"])
-        except (KeyError, TypeError, ValueError, RecursionError):
+        except KeyError, TypeError, ValueError, RecursionError:
             header = {}
         return cls(own or section(header))
 

@@ -42,5 +42,5 @@ def torchao(checkpoint: Checkpoint) -> None:
 def _header(checkpoint: Checkpoint, name: str) -> Config:
     try:
         return section(json.loads(section(checkpoint.config, "file_metadata")[name]))
-    except (KeyError, TypeError, ValueError, RecursionError):
+    except KeyError, TypeError, ValueError, RecursionError:
         return {}

@@ -7,14 +7,14 @@ its memo, or hash nested tuples until the process hangs or dies.
 import pickletools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 from terrain import TerrainError
 
 # Whatever a pickle builds. Code takes it for what a sound file has there, and `File.parsing` reports the
 # exception that anything else raises.
-Unpickled: TypeAlias = Any
-Entries: TypeAlias = dict[Hashable, Unpickled]
+type Unpickled = Any
+type Entries = dict[Hashable, Unpickled]
 
 MOST_STEPS = 12_000_000  # a tensor takes about 35
 MOST_BYTES = 2**30  # torch keeps the values of tensors outside the pickle

@@ -1,7 +1,5 @@
 """The features of several captions or pictures, read only when a model asks for them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 

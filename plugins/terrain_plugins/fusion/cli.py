@@ -2,13 +2,10 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import click
 
 import terrain
-
-Command = TypeVar("Command", bound=Callable[..., None])
 
 PAPER_RECIPES = ("paper", "paper-apart")
 RECIPES = ("default", *PAPER_RECIPES, "cca", "procrustes")
@@ -23,25 +20,25 @@ NEW = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
-def data_options(command: Command) -> Command:
+def data_options[Command: Callable[..., None]](command: Command) -> Command:
     images = click.option("--images", type=FOLDER, required=True, help="The folder that holds the pictures.")
     split = click.option("--split", type=FILE, help="A list of the images to use, one name a line.")
     return click.argument("captions", type=FILE)(images(split(command)))
 
 
-def encoder_options(command: Command) -> Command:
+def encoder_options[Command: Callable[..., None]](command: Command) -> Command:
     text = click.option("--text", default="bert-large", help="A BERT-like encoder: preset, Hub id or folder.")
     vision = click.option("--vision", default="dinov2-large", help="A ViT-like encoder, named likewise.")
     return text(vision(command))
 
 
-def model_options(command: Command) -> Command:
+def model_options[Command: Callable[..., None]](command: Command) -> Command:
     text = click.option("--text", help="Where the model's text encoder is, if it has moved.")
     vision = click.option("--vision", help="Where its vision encoder is, if it has moved.")
     return click.argument("model", type=FOLDER)(text(vision(command)))
 
 
-def workspace_options(command: Command) -> Command:
+def workspace_options[Command: Callable[..., None]](command: Command) -> Command:
     device = click.option("--device", default="auto", help="auto, cpu or cuda[:N].")
     cache = click.option(
         "--cache",

@@ -1,7 +1,5 @@
 """The baselines that need no training: orthogonal Procrustes and regularised CCA on pooled features."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """The work behind each subcommand."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass

@@ -50,7 +50,9 @@ def _measure_in_pairs(model: Model, data: Features, partners: Tensor) -> Report:
     """The first caption of image i is embedded together with image `partners[i]`, and must find that one."""
     captions = data.text.take((data.counts.cumsum(0) - data.counts).tolist())
     pictures = data.images.take(partners.tolist())
-    text, images = zip(*map(model.embed_pairs, captions.chunks(), pictures.chunks()), strict=True)
+    text, images = zip(
+        *map(model.embed_pairs, captions.chunks(), pictures.chunks(), strict=True), strict=True
+    )
     return _measure(model, text, images, torch.arange(len(partners)))
 
 

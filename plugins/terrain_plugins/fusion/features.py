@@ -1,7 +1,5 @@
 """The feature cache: each caption and each picture passes through its frozen encoder once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

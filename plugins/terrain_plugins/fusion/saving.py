@@ -1,7 +1,5 @@
 """A trained model as a folder: config.json, model.safetensors, and the hashes of its training images."""
 
-from __future__ import annotations
-
 import json
 import os
 import tempfile

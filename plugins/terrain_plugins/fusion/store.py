@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from safetensors.torch import save
@@ -16,7 +16,6 @@ from terrain_plugins.formats.safetensors_file import safetensors
 
 from .batch import Reader
 
-Item = TypeVar("Item")
 Record = dict[str, Tensor]
 Records = Iterable[tuple[str, Record]]
 SHARD_BYTES = 64 << 20
@@ -41,7 +40,7 @@ class Store:
         places = self._places[key]
         return lambda field: torch.from_numpy(places[field].read()).to(getattr(torch, places[field].dtype))
 
-    def fill(
+    def fill[Item](
         self, items: Mapping[str, Item], compute: Callable[[dict[str, Item]], Records], title: str
     ) -> None:
         """Computes and stores the records of those items that are not here yet."""
@@ -74,7 +73,7 @@ class Store:
     def _attach(self, path: Path) -> None:
         try:
             tensors = cast(terrain.Checkpoint, safetensors.function(terrain.LocalFile(path))).tensors
-        except (terrain.TerrainError, ValueError):  # cut short, as by a power failure: it is computed again
+        except terrain.TerrainError, ValueError:  # cut short, as by a power failure: it is computed again
             return
         for name, tensor in tensors.items():
             key, _, field = name.partition("/")

@@ -58,7 +58,7 @@ class Factor:
     model: Network
 
     @classmethod
-    def of(cls, model: Network, block: Attention, role: Any) -> "Factor":
+    def of(cls, model: Network, block: Attention, role: Any) -> Factor:
         """The side of a head's product that `role` has, weighted by the other side."""
         partner: Any = PARTNERS[role]
         other = block.by_head(partner, folded=True)
@@ -66,12 +66,12 @@ class Factor:
         return cls.unit(block.backend.put(root).mT @ block.by_head(role, folded=True), model)
 
     @classmethod
-    def unit(cls, array: Array, model: Network) -> "Factor":
+    def unit(cls, array: Array, model: Network) -> Factor:
         xp = model.xp
         norms = xp.sqrt(xp.sum(array * array, axis=(1, 2), keepdims=True))
         return cls(xp.astype(array / xp.where(norms > 0, norms, xp.ones_like(norms)), xp.float32), model)
 
-    def through(self, norm: Norm) -> "Factor":
+    def through(self, norm: Norm) -> Factor:
         """What is left of a writer after a norm that stands on the stream."""
         xp = self.model.xp
         array = xp.astype(self.array, xp.float64)
@@ -86,7 +86,7 @@ class Factor:
         """Σσ⁴ of each head: 1 for a single direction, and 0 for a head of zeros."""
         return np.square(self.model.backend.get(self.array @ self.array.mT), dtype=float).sum(axis=(1, 2))
 
-    def scores(self, writer: "Factor") -> Array:
+    def scores(self, writer: Factor) -> Array:
         """`[its heads, the writer's heads]`, in NumPy."""
         xp, (heads, size, width) = self.model.xp, self.array.shape
         product = self.array.reshape(-1, width) @ writer.array.reshape(-1, width).mT

@@ -131,7 +131,7 @@ def standstills(motion: Motion) -> Iterator[Finding]:
                 text = f"no weight has moved since the first checkpoint, at step {motion.steps[0]:,}."
                 yield Finding("frozen", "the model", text, step=int(step))
             else:
-                text = f"no weight has changed since step {motion.since(now, known[0]):,}."
+                text = f"no weight has changed since step {motion.since(now, int(known[0])):,}."
                 yield Notice("standstill", "the model", text, step=int(step))
 
 
