@@ -5,6 +5,7 @@ import collections
 import io
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -59,14 +60,22 @@ def test_a_training_checkpoint_gives_its_model(saver):
     assert layout.skipped.keys() == {"optimizer", "rng_state", "losses", "step"} and not layout.unread
 
 
-@pytest.mark.filterwarnings("ignore:Couldn't retrieve source", "ignore:.*torch.jit")
+def save_torchscript(model, path):
+    """torch no longer writes these. The stored archive is torch 2.13's of this model, less values and code."""
+    shutil.copy(Path(__file__).parents[1] / "stored" / "torchscript.zip", path)
+    with zipfile.ZipFile(path, "a") as archive:
+        for number, weight in enumerate(model.parameters()):
+            archive.writestr(f"m/data/{number}", weight.detach().numpy().tobytes())
+
+
+@pytest.mark.filterwarnings("ignore:Couldn't retrieve source")
 @pytest.mark.parametrize("saver", [*SAVERS, "TorchScript"])
 def test_a_whole_module_gives_its_state_dict(saver):
     model = nn.Sequential(
         collections.OrderedDict(model=convnet(), up=nn.ConvTranspose2d(6, 6, 2, bias=False))
     )
     if saver == "TorchScript":
-        torch.jit.script(model).save("m.pt")
+        save_torchscript(model, "m.pt")
     else:
         model.register_buffer("cache", torch.ones(3, 3), persistent=False)
         SAVERS[saver]({"model": model, "optimizer": torch.optim.SGD(model.parameters()), "ema": None}, "m.pt")
