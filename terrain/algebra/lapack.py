@@ -23,6 +23,7 @@ _BAND = 384  # bytes of a row
 _STRIP = 16  # rows that are mirrored at a time
 _BELOW = np.tri(_STRIP, k=-1, dtype=bool)
 _LINE = 64  # bytes of a cache line
+_SPARE_DIGITS = 1e6  # the errors then stay under a tenth of float32's roundoff
 _PIVOT_PANEL = 64  # columns that L·D·Lᵀ takes at a time
 
 
@@ -126,7 +127,10 @@ def gram(blocks: Iterable[Floats], side: int, dtype: DTypeLike = np.float64) -> 
 def eigenvalues(symmetric: Floats) -> Floats:
     """From the smallest up. The reduction has the matrix's own precision, and the rest is in float64."""
     reduce = _in_one_stage if symmetric.nbytes < _CACHE else _in_two_stages
-    return tridiagonal_eigenvalues(*reduce(_copy(symmetric)))
+    diagonal, beside = reduce(_copy(symmetric))
+    # The solver works to float64's last digit. Shifted, it has fewer to find, and float32 never had those.
+    shift = _SPARE_DIGITS * float(np.abs(diagonal).mean()) if diagonal.dtype == np.float32 else 0.0
+    return tridiagonal_eigenvalues(diagonal.astype(np.float64) + shift, beside) - shift
 
 
 def _in_one_stage(a: Floats) -> tuple[Floats, Floats]:

@@ -115,9 +115,10 @@ class Matrix:
         ends, rows, columns = [], [], 0
         for block in self.blocks():
             ends += [self.xp.max(block), -self.xp.min(block)]
-            values = self.double(block)
+            values = self.xp.astype(block, self.xp.float64)  # a copy, which is squared in place
             rows.append(self.xp.vecdot(values, values))
-            columns += self.xp.einsum("ij,ij->j", values, values)
+            values *= values
+            columns += self.backend.put(np.ones(len(values))) @ values
         largest = abs(float(self.xp.max(self.xp.stack(ends))))
         return largest, self.backend.get(self.xp.concat(rows)), self.backend.get(columns)
 

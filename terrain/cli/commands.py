@@ -63,7 +63,6 @@ def profile(
 
     A MODEL is a preset (see `terrain list`), a Hub id, a folder or a file.
     """
-    from terrain.api.checking import check_metrics
     from terrain.api.options import Options
     from terrain.cli.summary_view import print_summary
     from terrain.measure import PROFILE_SCOPES
@@ -74,6 +73,8 @@ def profile(
     # A bad option is reported once, and not for each model.
     Options.of(terrain.profile, rest).choose_metrics(PROFILE_SCOPES, "profile")
     if fail_on_findings and isinstance(chosen := rest["metrics"], str) and chosen:  # a gate has to look
+        from terrain.api.checking import check_metrics
+
         rest["metrics"] = [chosen, *(choice.name for choice in check_metrics("tensor"))]
     _each(
         models,
