@@ -24,6 +24,12 @@ def test_libraries_are_imported_only_when_needed():
     assert "numpy" in loaded and not loaded & {"torch", "transformers", "pandas", "huggingface_hub"}
 
 
+def test_a_command_that_has_loaded_triton_ends_quietly():
+    pytest.importorskip("triton")
+    code = "import triton; from terrain.cli import main; main()"
+    assert not subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True).stderr
+
+
 def test_a_profile_fits_a_screen_and_stands_beside_chance(command):
     outcome = command("profile", save_bert("m", bert_weights(layers=12)))
     lines = outcome.out.splitlines()

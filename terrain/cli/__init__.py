@@ -55,12 +55,17 @@ def cli() -> None:
     """Profile and compare the weight geometry of neural networks, with every number beside chance."""
 
 
+def _spare_the_last_collection() -> None:
+    """It takes a tenth of a second to free what the exit frees anyway. But Triton would print pages of leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool holds on to what is freed
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # or its idle threads spin for a tenth of a second
-    # Or Python spends a tenth of a second on collecting what the exit frees anyway.
-    atexit.register(gc.freeze)
+    atexit.register(_spare_the_last_collection)
     gc.set_threshold(300_000)  # more than the imports make; a collection would also walk a large model's rows
     sys.setswitchinterval(2e-4)  # a worker back from LAPACK would wait 5 ms for one that is running Python
     try:
