@@ -7,6 +7,7 @@ import numpy as np
 
 from terrain.checkpoint.tensors import Floats
 from terrain.kinship.fingerprint import Fingerprint
+from terrain.kinship.fitting import ARITHMETIC
 from terrain.kinship.merges import Merge, explain
 
 _MOST_PARENTS, _CHILDREN, _NEAREST = 5, 4, 32
@@ -40,7 +41,10 @@ def find_merges(models: Sequence[Fingerprint]) -> tuple[dict[str, Merge], set[tu
             if oddness == _AVERAGE:
                 circular[name] = [models[parent].name for parent in parents]
             continue
-        merge = explain(models[child], [models[parent] for parent in parents])
+        candidates = [models[parent] for parent in parents]
+        if not _may_explain(models[child], candidates):
+            continue
+        merge = explain(models[child], candidates)
         # A stack is left to `find_stacks`: by these distances, a base passes for one of its partial fine-tunes.
         if (
             merge["method"] not in (None, "stack")
@@ -61,6 +65,16 @@ def find_merges(models: Sequence[Fingerprint]) -> tuple[dict[str, Merge], set[tu
             merges[name] = simpler
             barred |= {(name, parent) for parent in simpler["coefficients"]}
     return merges, barred
+
+
+def _may_explain(merged: Fingerprint, candidates: Sequence[Fingerprint]) -> bool:
+    """One matrix rules out most groups, as a base's own fine-tunes, at a hundredth of the cost of all."""
+    group, starts = [merged, *candidates], merged.flat.starts
+    corners = np.stack([model.flat.values[starts[-1] :] for model in group]).astype(np.float64)
+    coefficients = np.linalg.lstsq(corners[1:].T, corners[0])[0]
+    roundoff = max(model.flat.roundoff for model in group) * max(1, np.linalg.norm(coefficients))
+    left = np.linalg.norm(corners[0] - coefficients @ corners[1:])
+    return bool(left <= 2 * (roundoff + ARITHMETIC) * np.linalg.norm(corners, axis=1).max())
 
 
 def _from_originals(
