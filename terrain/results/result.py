@@ -148,7 +148,11 @@ class Result:
 
     def shape(self, row: Row) -> list[int]:
         """That of the row's weight."""
-        return self.table["shape"][row.position].as_py()
+        return self._shapes[row.position].as_py()
+
+    @cached_property
+    def _shapes(self) -> pa.ChunkedArray:
+        return self.table["shape"]
 
     @cached_property
     def _rows(self) -> dict[tuple[str, str], list[Row]]:

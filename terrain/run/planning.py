@@ -14,6 +14,7 @@ Picks = Callable[[Site], bool]
 
 # The most layers in one task. Its first layer has to read the one before again, and multiply it out.
 _CHAIN = 6
+_LONG_CHAIN, _TINY = 64, 2**15  # where no weight has more values than this, short tasks cost more than their work
 _VECTORS = 200  # in one task
 
 
@@ -42,8 +43,10 @@ def profile_tasks(
             elif "tensor" in scopes and chosen(part):
                 vectors.append(part)
     count = sum(chosen(site) for chain in chains.values() for site in chain)
-    length = max(1, min(_CHAIN, count // ((3 if chained else 16) * workers)))
+    share = max(1, count // ((3 if chained else 16) * workers))
     for chain in chains.values():
+        tiny = all(weight.size <= _TINY for site in chain for weight in site.weights.values())
+        length = min(share, _LONG_CHAIN if tiny else _CHAIN)
         for before, run in _runs(chain, chosen, length):
             tasks.append(ProfileTask(metrics, seed, model, run, before if chained else None))
     for start in range(0, len(vectors), _VECTORS):
