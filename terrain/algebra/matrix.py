@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from terrain.algebra.backend import Array, Backend, Vector
-from terrain.algebra.precision import single_spectrum
+from terrain.algebra.precision import single_spectrum, unrefined_spectrum
 from terrain.algebra.spectra import RESOLUTION, gram_spectrum
 from terrain.files import digest
 from terrain.model.sites import Address, Weight
@@ -218,15 +218,29 @@ class Matrix:
     @cached_property
     def singular_values(self) -> Vector:
         """All min(out, in) of them, descending."""
-        rows, columns = self.shape
-        by_rows = self.residual_side == "rows" if rows == columns else rows < columns
-        side: Side = "rows" if by_rows else "columns"
+        side = self._short_side
         if self.single:
             gram, blocks = self.gram(side, rough=True), partial(self._gram_blocks, side)
             sigma = single_spectrum(gram, blocks, max(self.shape), self._rounding, self.backend)
             if sigma is not None:
                 return sigma
         return self.backend.get(gram_spectrum(self.gram(side)))
+
+    @cached_property
+    def rough_singular_values(self) -> Vector:
+        """Sooner, and good only for sums over all of them: the few smallest may be far from their true size."""
+        if self.single and "singular_values" not in vars(self):
+            sigma = unrefined_spectrum(self.gram(self._short_side, rough=True), max(self.shape), self.backend)
+            if sigma is not None:
+                return sigma
+        return self.singular_values
+
+    @property
+    def _short_side(self) -> Side:
+        """Of a square matrix, the one whose Gram matrix other metrics need too."""
+        rows, columns = self.shape
+        by_rows = self.residual_side == "rows" if rows == columns else rows < columns
+        return "rows" if by_rows else "columns"
 
     @property
     def noise(self) -> float:
@@ -262,5 +276,5 @@ class Matrix:
     def _narrow(self) -> Array | None:
         if self.shape[0] >= self.shape[1]:
             return None
-        sigma = self.singular_values
+        sigma = self.rough_singular_values
         return self.backend.root(self.gram("rows", rough=bool(sigma[-1] > _WELL_CONDITIONED * sigma[0])))

@@ -14,6 +14,7 @@ Solver = Callable[[Array], Array]
 
 ROUNDOFF = 2.0**-24
 TOLERANCE = 2e-5  # of the largest singular value
+_SUM_TOLERANCE = 5e-5  # if every one were off by its bound. Real errors are a tenth of that
 _MOST_SMALL = 1 / 12  # of a spectrum: more small values are found sooner in float64
 _SPARE = 12  # vectors beyond twice those that are wanted
 _MOST_LOST = 1 / 64  # of a spectrum: with more values under float32's error, refining seldom succeeds
@@ -52,6 +53,13 @@ def single_spectrum(gram: Array, blocks: Blocks, long: int, noise: float, on: Ba
             return None
         squares[:small] = found
     return np.sqrt(np.sort(squares)[::-1])
+
+
+def unrefined_spectrum(gram: Array, long: int, on: Backend) -> Vector | None:
+    """The singular values as float32 gives them, or None if their errors could show in a sum over all of them."""
+    squares = np.maximum(on.get(on.eigenvalues(gram)), 0)[::-1]
+    sigma, most = np.sqrt(squares), np.sqrt(squares + _error(gram, long, on))
+    return sigma if most.sum() < (1 + _SUM_TOLERANCE) * sigma.sum() else None
 
 
 def _error(gram: Array, long: int, on: Backend) -> float:

@@ -14,7 +14,10 @@ Picks = Callable[[Site], bool]
 
 # The most layers in one task. Its first layer has to read the one before again, and multiply it out.
 _CHAIN = 6
-_LONG_CHAIN, _TINY = 64, 2**15  # where no weight has more values than this, short tasks cost more than their work
+_LONG_CHAIN, _TINY = (
+    64,
+    2**15,
+)  # where no weight has more values than this, short tasks cost more than their work
 _VECTORS = 200  # in one task
 
 

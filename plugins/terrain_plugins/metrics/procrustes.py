@@ -30,7 +30,7 @@ def procrustes(a: Matrix, b: Matrix) -> Iterator[Value]:
     """Cosines before and after the best rotation, and the likeness of the spectra."""
     if not (a.max_abs and b.max_abs):
         raise Undefined("one of the two matrices is all zeros")
-    spectra = a.singular_values, b.singular_values
+    spectra = a.rough_singular_values, b.rough_singular_values
     norms = a.norm * b.norm
     if a.shape == b.shape:
         yield Value("raw_cosine", raw_cosine(a, b), 0, 1 / math.sqrt(a.size))
