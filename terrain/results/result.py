@@ -142,8 +142,10 @@ class Result:
         return self.table["values"][row.position].as_py() or []
 
     def array(self, row: Row) -> np.ndarray:
-        """The same as a read-only array, without a copy."""
+        """The same as a read-only array, without a copy. A null becomes NaN."""
         values = self.table["values"][row.position].values
+        if values and values.null_count:
+            return np.array(values.to_pylist(), np.float64)
         return np.from_dlpack(values) if values else np.zeros(0)
 
     def shape(self, row: Row) -> list[int]:

@@ -14,10 +14,8 @@ Picks = Callable[[Site], bool]
 
 # The most layers in one task. Its first layer has to read the one before again, and multiply it out.
 _CHAIN = 6
-_LONG_CHAIN, _TINY = (
-    64,
-    2**15,
-)  # where no weight has more values than this, short tasks cost more than their work
+_TINY = 2**15  # values in a weight, up to which so short a task would cost more than its work
+_LONG_CHAIN = 64
 _VECTORS = 200  # in one task
 
 

@@ -115,3 +115,13 @@ def test_the_public_geometry_has_true_gradients():
     a, b = (torch.tensor(gaussian(8, 6, seed=s), dtype=torch.float64, requires_grad=True) for s in (0, 1))
     assert torch.autograd.gradcheck(lambda points: terrain.pentachoron_cv(points, samples=20), [a])
     assert torch.autograd.gradcheck(terrain.aligned_cosine, [a, b])
+
+
+def test_a_list_with_nan_is_stored_and_read():
+    @terrain.metric("matrix", listed=terrain.Statistic(""))
+    def gappy(w):
+        yield terrain.Value("listed", values=np.array([1, np.nan]))
+
+    result = terrain.profile({"x.weight": gaussian(4, 4)}, metrics=gappy)
+    [row] = result.rows("gappy", "listed")
+    np.testing.assert_array_equal(result.array(row), [1, np.nan])

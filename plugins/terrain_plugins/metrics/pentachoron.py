@@ -88,8 +88,8 @@ def _vertex_grams(w: Matrix, picks: Array, rough: bool) -> Array:
     at, step = w.backend.put(picks), max(1, w.backend.block // (5 * width))
     batches = (points[at[start : start + step]] for start in range(0, len(picks), step))
     batches = (batch if rough else w.double(batch) for batch in batches)
-    # A matrix product would take twice as long over so few rows.
-    grams = [w.xp.vecdot(batch[:, :, None], batch[:, None]) for batch in batches]
+    # A corner at a time: a matrix product takes twice as long, and torch would copy all 25 pairs of rows.
+    grams = [w.xp.stack([w.xp.vecdot(b[:, i : i + 1], b) for i in range(5)], axis=1) for b in batches]
     return w.backend.get(w.double(w.xp.concat(grams)))
 
 
