@@ -1,6 +1,7 @@
 """Made-up inputs for a model of transformers or diffusers, chosen by the names of its arguments."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 
 import torch
@@ -20,7 +21,7 @@ _SECTIONS = "text_config", "vision_config", "backbone_config", "encoder_config",
 
 def inputs(module: torch.nn.Module) -> dict[str, object]:
     """A batch of one. Of the optional inputs, only those are given that make more of the attention run."""
-    parameters = inspect.signature(module.forward).parameters
+    parameters = inspect.signature(module.forward, annotation_format=Format.FORWARDREF).parameters
     config = module.config
 
     def setting(*keys: str, default: JsonValue = None) -> JsonValue:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from annotationlib import Format
 from collections.abc import Iterator
 from itertools import islice, product
 
@@ -21,9 +22,8 @@ def part_inputs(module: torch.nn.Module, name: str, alone: bool) -> Iterator[dic
 
     A layer is always offered a second sequence, and so decides for itself which attention reads it.
     """
-    parameters = [
-        p for p in inspect.signature(module.forward).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
-    ]
+    signature = inspect.signature(module.forward, annotation_format=Format.FORWARDREF)
+    parameters = [p for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     matrices = {key: p for key, p in module.named_parameters() if p.ndim > 1 and key.endswith("weight")}
     if not parameters or not matrices:
         return

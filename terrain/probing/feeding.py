@@ -1,6 +1,7 @@
 """Turn samples, or the caller's own batches, into calls of a model."""
 
 import inspect
+from annotationlib import Format
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -61,7 +62,7 @@ class Feeder:
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.model.forward).parameters
+        return inspect.signature(self.model.forward, annotation_format=Format.FORWARDREF).parameters
 
     def _setting(self, name: str) -> JsonValue:
         config = getattr(self.model, "config", None)

@@ -1,6 +1,7 @@
 """From what a module takes and returns to rows of tokens without padding."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -96,7 +97,9 @@ class Masks:
         self._sound_mask: Tensor | None = None
         for name, module in model.named_modules():
             if module is model or hasattr(module, "main_input_name"):
-                names = list(inspect.signature(module.forward).parameters)
+                names = list(
+                    inspect.signature(module.forward, annotation_format=Format.FORWARDREF).parameters
+                )
                 hook = partial(self._note, f"{name}." if name else "", names)
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 

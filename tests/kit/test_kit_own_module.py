@@ -79,3 +79,13 @@ def test_a_wrong_adapter_fails(fault, check, advice):
 def test_a_module_that_cannot_run_is_not_passed(net, reason):
     with pytest.raises(AssertionError, match=f"wiring not checked.*{reason}"):
         kit.check(draft(), net).require("wiring")
+
+
+def test_a_forward_may_be_annotated_with_a_name_that_only_type_checkers_import():
+    class SpareAttention(Block):
+        def forward(self, x: Unimported):  # noqa: F821
+            return super().forward(x)
+
+    net = Net()
+    net.spare = SpareAttention()  # the example does not reach it, so it is run by its signature
+    assert [outcome.status for outcome in kit.check(draft(), net)[-3:]] == ["passed"] * 3
