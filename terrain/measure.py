@@ -1,5 +1,7 @@
 """What a metric plugin is."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 import inspect
 import math
 from annotationlib import Format

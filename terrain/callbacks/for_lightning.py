@@ -1,5 +1,7 @@
 """A tracker in Lightning."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 import sys
 from collections.abc import Mapping
 from functools import cache

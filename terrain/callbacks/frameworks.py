@@ -1,5 +1,7 @@
 """The callbacks' public names. A framework is imported only when its callback is asked for."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 from typing import TYPE_CHECKING, Unpack
 
 from terrain.api.keywords import Keywords, Names

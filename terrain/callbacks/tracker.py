@@ -1,5 +1,7 @@
 """Measure a model as it trains, in any loop."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 import atexit
 import logging
 import os

@@ -1,5 +1,7 @@
 """The library's own model with a checkpoint's weights, and its tokenizer and pixels. No remote code is run."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 import os
 from collections import OrderedDict
 from collections.abc import Iterator

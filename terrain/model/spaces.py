@@ -1,5 +1,7 @@
 """What a weight reads and writes, and the norms on either side of it."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypedDict

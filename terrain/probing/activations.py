@@ -1,5 +1,7 @@
 """What a metric on activations is given. Every run imports the metrics, so torch is not imported here."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial

@@ -1,5 +1,7 @@
 """Texts and pictures, and what a reader plugin is."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 import os
 import random
 from collections.abc import Callable, Mapping, Sequence
