@@ -31,8 +31,9 @@ def _parts(result: Result) -> Iterator[RenderableType]:
     for family in (family for family in found.get("families", ()) if len(family) > 1):
         yield text("")
         yield from _trees(family, edges)
-    if edges:
+    if any(edge["directed"] for edge in edges):
         yield text("→ made from the model above it, or from a relative of that one that is not here", "dim")
+    if not all(edge["directed"] for edge in edges):
         yield text("~ related, with no evidence of which came first", "dim")
     if any(edge["unexplained"] and edge["weight"] is None for edge in edges):
         yield text("Not in place: moved or replaced. `terrain compare` tells which.", "dim")

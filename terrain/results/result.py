@@ -1,5 +1,7 @@
 """A finished profile, comparison or check."""
 
+from __future__ import annotations  # or `inspect.signature` fails on the names under TYPE_CHECKING
+
 import os
 import sys
 from collections import defaultdict
@@ -101,7 +103,9 @@ class Result:
 
     @property
     def name(self) -> str:
-        """That of its model, or `a vs b`."""
+        """That of its model, `a vs b`, or a lineage's title."""
+        if self.metadata.get("command") == "lineage" and "title" in self.metadata:
+            return self.metadata["title"]
         if self.metadata.get("command") == FOLDER:
             return f"of {len(self.metadata['results'])} files"
         return " vs ".join(model["name"] for model in self.metadata.get("models", ())[:2])

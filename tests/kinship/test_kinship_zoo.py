@@ -209,3 +209,14 @@ def test_the_tree_is_the_cheapest(count, seed):
 def test_two_models_that_were_cut_in_different_ways_are_joined_without_a_direction():
     [edge] = terrain.lineage(d.thinner(BASE), d.stacked((BASE, 0), (BASE, 2))).metadata["edges"]
     assert list(edge["steps"]) == ["pruned"] and not edge["directed"]
+
+
+def test_the_legend_has_only_the_marks_in_the_tree(command):
+    undirected = command("lineage", zoo(["base", "chat"])).out
+    assert "~ related" in undirected and "→" not in undirected
+    directed = command("lineage", "zoo/base", zoo(["lora"]) / "lora").out
+    assert "→ made from" in directed and "~" not in directed
+
+
+def test_a_lineage_is_not_named_as_a_comparison_of_its_first_two_models():
+    assert terrain.lineage(zoo(["base", "chat", "code"])).name == "Lineage of 3 models"
