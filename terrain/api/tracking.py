@@ -58,6 +58,8 @@ def track(
     if isinstance(run, str | os.PathLike) and names_a_file(run):
         return _stored(Path(run), ignore)
     source = Run.of(run, chosen.component, chosen.subfolder)
+    if watch:
+        _require_place(source)
     found = source.look()
     with _place(chosen.out) as out:
         chosen = replace(chosen, component=source.component)
@@ -83,6 +85,15 @@ def _stored(path: Path, ignore: Names) -> Result:
     if not isinstance(read(path), StoredRun):
         raise TerrainError(f"{path} is not the table of a run")
     return StoredRun(path, {"ignore": ignored_kinds(ignore)}, reused=True)
+
+
+def _require_place(run: Run) -> None:
+    """Waiting for a folder to appear would wait for ever on a mistyped name."""
+    first, *others = map(os.fspath, run.given)
+    if not (others or "@" in first or os.path.exists(os.path.expanduser(first))):
+        raise TerrainError(
+            f"no such folder: {first}. To watch a run that has yet to start, make its folder first"
+        )
 
 
 def _require_checkpoints(run: Run, found: Sequence[Save]) -> None:

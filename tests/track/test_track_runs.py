@@ -466,6 +466,7 @@ def test_bad_input(command):
     for arguments, cause in [
         (["empty"], "holds no checkpoints"),
         (["./nowhere"], "no such file"),
+        (["later", "--watch"], "make its folder first"),
         (["one"], "nothing says at which step"),
         (["sweep"], "several runs: a, b"),
         (["."], "two models at step 5"),
