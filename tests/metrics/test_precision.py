@@ -133,3 +133,14 @@ def test_orthogonal_layers_have_no_likeness_in_float32_either():
 def test_rows_of_one_precision_do_not_stand_for_the_other():
     terrain.profile(save_bert("m"), metrics="spectrum")
     assert not terrain.profile("m", metrics="spectrum", precision="float64").reused
+
+
+@pytest.mark.parametrize("change", [1e-2, 1e-4])
+def test_the_distance_of_nearly_equal_spectra_has_an_absolute_bound(change):
+    a = gaussian(N, N).astype(np.float32)
+    b = (a + change * gaussian(N, N, seed=1)).astype(np.float32)
+    spectra = [np.linalg.svd(w.astype(float), compute_uv=False) for w in (a, b)]
+    first, second = (sigma / np.sqrt(np.mean(sigma**2)) for sigma in spectra)
+    result = terrain.compare({"w.weight": a}, {"w.weight": b}, metrics="procrustes")
+    [row] = result.rows("procrustes", "spectral_distance")
+    assert row.value == pytest.approx(np.abs(first - second).mean(), abs=1e-6)
