@@ -149,3 +149,10 @@ def test_a_model_of_timm_says_what_it_needs(zoo, command, monkeypatch):
 def test_bad_input_is_one_line(zoo, command, model, data, cause):
     assert cause in command("probe", zoo / model, "--data", zoo / data).complaint
     assert not list(Path().rglob("*.parquet"))
+
+
+def test_a_vanishing_chance_is_drawn_as_zero(zoo):
+    result = terrain.probe(zoo / "bert", data=["red"] * 20, metrics="firing")
+    assert all(0 < row.chance < 1e-12 for row in result.rows("firing", "never"))
+    [curve] = figures(result)["activations"].figure.views[0].panels[0].series
+    assert set(curve.chance) == {0}

@@ -9,6 +9,7 @@ from terrain_plugins.readings.agreement import TITLES, pair_metrics
 from terrain_plugins.report import Figure, Heat, Lines, Mark, Part, Series, View
 
 Layer = tuple[str | None, str | None, int | None, str | None]  # model, stack, number and module
+CHANCE_DECIMALS = 12  # the chance that a neuron never fires may be 1e-270, which would become the axis's unit
 
 
 def page(result: Result) -> Iterator[Part]:
@@ -73,11 +74,13 @@ def _by_depth(result: Result, metric: str, statistic: str) -> View:
             [row.layer or 0 for row in rows],
             [row.value for row in rows],
             [row.tensor for row in rows],
-            [row.chance for row in rows],
+            [row.chance and round(row.chance, CHANCE_DECIMALS) for row in rows],
         )
         for stack, rows in terrain.grouped(result.rows(metric, statistic), stack_of).items()
     ]
     label = f"{metric} {statistic}"
     spans_decades = metric in ("massive", "dimension")
-    lines = Lines(label, curves, x_title="layer", y_title=statistic, log_y=spans_decades)
+    lines = Lines(
+        label, curves, x_title="layer", y_title=statistic, log_y=spans_decades, from_zero=statistic == "never"
+    )
     return View(label, result.statistics[metric, statistic].meaning + ".", [lines])

@@ -105,7 +105,8 @@ def bars(panel: Bars) -> Plot:
     ]
     layout = frame(xaxis, yaxis) | {"annotations": column, "margin": MARGIN | {"r": VALUES_WIDTH + 4}}
     narrow: Json = {"xaxis": {"nticks": 3}, "yaxis": named_ticks(names, LONGEST_NARROW_TICK)}
-    return Plot([trace], layout, 84 + 22 * len(names), narrow)
+    height = 84 + 22 * max(len(names), 2)  # in less, plotly lays the axis's title over its ticks
+    return Plot([trace], layout, height, narrow)
 
 
 def tree(panel: Tree) -> Plot:
