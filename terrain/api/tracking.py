@@ -89,7 +89,7 @@ def _stored(path: Path, ignore: Names) -> Result:
 
 def _require_place(run: Run) -> None:
     """Waiting for a folder to appear would wait for ever on a mistyped name."""
-    first, *others = map(os.fspath, run.given)
+    first, *others = (os.fspath(name) for name in run.given)
     if not (others or "@" in first or os.path.exists(os.path.expanduser(first))):
         raise TerrainError(
             f"no such folder: {first}. To watch a run that has yet to start, make its folder first"
