@@ -13,6 +13,7 @@ from terrain.kinship.corners import BFLOAT_GRID, Corner, relative_change
 from terrain.kinship.evidence import Step, step
 
 COMPUTED = 0.008  # the relative change that a little arithmetic on bfloat16 leaves in a weight
+_FEW_LEVELS = 0.2  # the collisions among the values that are not zero
 
 
 def rescaled(a: Corner, b: Corner) -> bool:
@@ -57,14 +58,21 @@ class Piece:
         if stated[0] != stated[1]:
             return int(stated[1] > stated[0]), 1.5 * math.hypot(*stated)
         grids = [side.grid for side in sides]
-        if max(grids) > 2.5 * max(min(grids), BFLOAT_GRID):
-            return int(grids[1] > grids[0]), 2.5 * max(grids)
+        side = int(grids[1] > grids[0])
+        # One outlier can stretch a grid until most values round to zero, which its collisions do not count.
+        zeros = self._zeros[side]
+        if grids[side] > max(2.5 * grids[1 - side], min(2.5 * BFLOAT_GRID, _FEW_LEVELS * (1 - zeros) ** 2)):
+            return side, max(2.5 * grids[side], zeros - self._zeros[1 - side])
         return None
+
+    @cached_property
+    def _zeros(self) -> list[float]:
+        return [1 - np.count_nonzero(side.values) / side.values.size for side in (self.a, self.b)]
 
     @cached_property
     def sparse(self) -> int | None:
         """The side in which single values were set to zero, and not just rounded to it."""
-        zeros = [1 - np.count_nonzero(side.values) / side.values.size for side in (self.a, self.b)]
+        zeros = self._zeros
         side = int(zeros[1] > zeros[0])
         if not (self.a.is_matrix and 0.05 + min(zeros) < max(zeros) < 0.99):
             return None

@@ -235,3 +235,13 @@ def test_damage_is_neither_training_nor_the_same_function():
     for broken in (BASE | {key: BASE[key] * np.nan}, {name: w for name, w in BASE.items() if name != key}):
         summary = compared(BASE, broken)
         assert (summary["related"], summary["steps"], summary["verdict"]) == (True, None, None)
+
+
+@pytest.mark.parametrize("outlier", [15, 25])
+def test_a_grid_that_an_outlier_has_stretched_is_no_training(outlier):
+    """With one scale a matrix, as floats: two thirds of the values or more round to zero."""
+    base = d.llama()
+    steps = {key: outlier * w.std() / 7 for key, w in base.items() if "proj" in key}
+    coarse = base | {key: np.rint(base[key] / step) * step for key, step in steps.items()}
+    found = terrain.summary(terrain.compare(d.write("base", base), d.write("coarse", coarse)))
+    assert found["verdict"] == "quantised" and list(found["steps"]) == ["quantised"]
