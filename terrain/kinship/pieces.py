@@ -61,7 +61,7 @@ class Piece:
         side = int(grids[1] > grids[0])
         # One outlier can stretch a grid until most values round to zero, which its collisions do not count.
         zeros = self._zeros[side]
-        if grids[side] > max(2.5 * grids[1 - side], min(2.5 * BFLOAT_GRID, _FEW_LEVELS * (1 - zeros) ** 2)):
+        if grids[side] > max(2 * grids[1 - side], min(2 * BFLOAT_GRID, _FEW_LEVELS * (1 - zeros) ** 2)):
             return side, max(2.5 * grids[side], zeros - self._zeros[1 - side])
         return None
 
