@@ -4,12 +4,12 @@ from __future__ import annotations  # or `inspect.signature` fails on the names 
 
 import inspect
 import math
-from annotationlib import Format
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from terrain.aliases import Json
+from terrain.signatures import parameters_of
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -175,7 +175,7 @@ class Metric:
     @property
     def settings(self) -> Json:
         """The function's keyword-only parameters, with their defaults."""
-        parameters = inspect.signature(self.function, annotation_format=Format.FORWARDREF).parameters.values()
+        parameters = parameters_of(self.function).values()
         return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
     @property

@@ -1,12 +1,11 @@
 """Made-up inputs for a model of transformers or diffusers, chosen by the names of its arguments."""
 
-import inspect
-from annotationlib import Format
 from collections.abc import Callable
 
 import torch
 
 from terrain.aliases import JsonValue
+from terrain.signatures import parameters_of
 
 Setting = Callable[..., JsonValue]  # gives the first of some keys that the config has
 Makers = dict[str, Callable[[], object]]  # by the name of the argument that each makes
@@ -21,7 +20,7 @@ _SECTIONS = "text_config", "vision_config", "backbone_config", "encoder_config",
 
 def inputs(module: torch.nn.Module) -> dict[str, object]:
     """A batch of one. Of the optional inputs, only those are given that make more of the attention run."""
-    parameters = inspect.signature(module.forward, annotation_format=Format.FORWARDREF).parameters
+    parameters = parameters_of(module.forward)
     config = module.config
 
     def setting(*keys: str, default: JsonValue = None) -> JsonValue:

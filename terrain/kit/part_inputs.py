@@ -1,12 +1,12 @@
 """Made-up inputs for one layer or one attention, for where the whole model does not run or does not reach it."""
 
-import inspect
 import re
-from annotationlib import Format
 from collections.abc import Iterator
 from itertools import islice, product
 
 import torch
+
+from terrain.signatures import parameters_of
 
 _SIDE, _CONTEXT, _MOST_TRIES = 4, 12, 48
 _TOKENS = _SIDE**2
@@ -22,8 +22,7 @@ def part_inputs(module: torch.nn.Module, name: str, alone: bool) -> Iterator[dic
 
     A layer is always offered a second sequence, and so decides for itself which attention reads it.
     """
-    signature = inspect.signature(module.forward, annotation_format=Format.FORWARDREF)
-    parameters = [p for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    parameters = [p for p in parameters_of(module.forward).values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     matrices = {key: p for key, p in module.named_parameters() if p.ndim > 1 and key.endswith("weight")}
     if not parameters or not matrices:
         return

@@ -1,7 +1,6 @@
 """Turn samples, or the caller's own batches, into calls of a model."""
 
 import inspect
-from annotationlib import Format
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from terrain.model.pretrained import Pretrained
 from terrain.probing.activations import NO_TOKEN
 from terrain.probing.samples import Samples
 from terrain.probing.tensors import tensors_in
+from terrain.signatures import parameters_of
 
 _TEXTS_AT_A_TIME = 4096
 _TOKENS_IN_A_PICTURE = 256  # about
@@ -62,7 +62,7 @@ class Feeder:
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.model.forward, annotation_format=Format.FORWARDREF).parameters
+        return parameters_of(self.model.forward)
 
     def _setting(self, name: str) -> JsonValue:
         config = getattr(self.model, "config", None)

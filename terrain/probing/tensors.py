@@ -1,7 +1,5 @@
 """From what a module takes and returns to rows of tokens without padding."""
 
-import inspect
-from annotationlib import Format
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 
 from terrain.measure import Undefined
 from terrain.probing.activations import Activations
+from terrain.signatures import parameters_of
 
 _SOUND = ("input_features", "input_values")
 _FRAME_COUNT = "_get_feat_extract_output_lengths"  # in transformers, the length that the convolutions leave
@@ -97,9 +96,7 @@ class Masks:
         self._sound_mask: Tensor | None = None
         for name, module in model.named_modules():
             if module is model or hasattr(module, "main_input_name"):
-                names = list(
-                    inspect.signature(module.forward, annotation_format=Format.FORWARDREF).parameters
-                )
+                names = list(parameters_of(module.forward))
                 hook = partial(self._note, f"{name}." if name else "", names)
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
