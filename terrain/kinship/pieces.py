@@ -61,8 +61,10 @@ class Piece:
         side = int(grids[1] > grids[0])
         # One outlier can stretch a grid until most values round to zero, which its collisions do not count.
         zeros = self._zeros[side]
-        if grids[side] > max(2 * grids[1 - side], min(2 * BFLOAT_GRID, _FEW_LEVELS * (1 - zeros) ** 2)):
-            return side, max(2.5 * grids[side], zeros - self._zeros[1 - side])
+        has_few_levels = grids[side] > _FEW_LEVELS * (1 - zeros) ** 2
+        if grids[side] > 2 * grids[1 - side] and (has_few_levels or grids[side] > 2 * BFLOAT_GRID):
+            # On a finer grid the zeros are those of pruning, and would excuse any training.
+            return side, max(2.5 * grids[side], zeros - self._zeros[1 - side] if has_few_levels else 0)
         return None
 
     @cached_property

@@ -245,3 +245,12 @@ def test_a_grid_that_an_outlier_has_stretched_is_no_training(outlier):
     coarse = base | {key: np.rint(base[key] / step) * step for key, step in steps.items()}
     found = terrain.summary(terrain.compare(d.write("base", base), d.write("coarse", coarse)))
     assert found["verdict"] == "quantised" and list(found["steps"]) == ["quantised"]
+
+
+def test_the_zeros_of_pruning_excuse_no_training_on_a_grid():
+    base = d.llama()
+    tuned = base | {key: w for key, w in d.tuned(base, 0.25).items() if "proj" in key}
+    copy = d.quantised(d.sparse(tuned), levels=15)
+    assert (
+        "trained" in terrain.summary(terrain.compare(d.write("base", base), d.write("copy", copy)))["steps"]
+    )
