@@ -22,11 +22,14 @@ from terrain.kinship.matching import (
     Matcher,
 )
 from terrain.kinship.sampling import Indices, centred_cosine, cosine, unit
-from terrain.kinship.twins import twins
+from terrain.kinship.transforms import Transform, match_stream
+from terrain.kinship.twins import may_be_ancestor, twins
 from terrain.kinship.units import FEWEST
 
 IN_PLACE = 0.4  # the cosine that a layer's matrices keep, as stored, if one model derives from the other
 _SPREADS = 6
+_COPY = 0.999  # the cosine of two descriptions of a unit that was only disguised
+_UNTOLD = "they share a random start, and too little learning to tell if any training was shared too"
 
 Link = tuple[Place, Place]
 
@@ -171,24 +174,33 @@ class Relation:
         faint = 0.0 if same_start else self._matcher.faint_share
         faintly_matched = f"{faint:.0%} of the median layer's strongest units have a faint counterpart"
         if faint >= FAINTLY_RELATED:
-            return Verdict(True, faintly_matched)
+            return self._as_twins() or Verdict(True, faintly_matched)
         if self._share >= DOUBTFUL:
             return Verdict(None, f"{matched}: too few to be sure")
         if faint >= FAINTLY_DOUBTFUL:
             return Verdict(None, f"{faintly_matched}: too few to be sure")
         if doubt := self._doubt():
             return Verdict(None, doubt)
+        if same_start and may_be_ancestor(self.a, self.b):
+            return Verdict(None, _UNTOLD, same_start)
         return Verdict(False, "no layer of one has a counterpart in the other", same_start)
 
     def _as_twins(self) -> Verdict | None:
-        if not (found := twins(self.a, self.b)):
+        if not self.in_place and (best := self._matcher.best) and best.cosine > _COPY:
+            return None
+        if not (found := twins(self.a, self.b, self._stream_order())):
             return None
         if found.sure:
             return Verdict(
                 False, "they share a random start, and little of what they learned", found.evidence
             )
-        reason = "they share a random start, and too little learning to tell if any training was shared too"
-        return Verdict(None, reason, found.evidence)
+        return Verdict(None, _UNTOLD, found.evidence)
+
+    def _stream_order(self) -> Transform | None:
+        if self.in_place or self.shared_table is None:
+            return None
+        mine, theirs = ((vectors - vectors.mean(axis=0)).T for vectors in self.shared_table)
+        return match_stream(mine, theirs)
 
     def _doubt(self) -> str | None:
         """Why two models cannot be called unrelated, although no layers match."""

@@ -17,11 +17,12 @@ from terrain.checkpoint.tensors import Floats
 from terrain.kinship.evidence import Evidence
 from terrain.kinship.fingerprint import Fingerprint
 from terrain.kinship.sampling import cosine
+from terrain.kinship.transforms import Transform
 from terrain.kinship.units import FEWEST
 
 # Shares of the less trained model's learning that the other has too. docs/lineage.md has what trainings give.
 _INHERITED, _APART = 0.85, 0.6
-_LOPSIDED = 2  # times as far as the other's, that one model's gains have moved
+_LOPSIDED = 1.5  # times as far as the other's, that one model's gains have moved
 _YOUNG = 0.1  # how far the gains are from 1, in rms, while the initialisation may still dominate the matrices
 _SAMPLE = 16  # gains or matrices
 _SPREADS = 5
@@ -35,27 +36,48 @@ class Twins(NamedTuple):
     evidence: Evidence
 
 
-def twins(a: Fingerprint, b: Fingerprint) -> Twins | None:
-    """Of two models that are alike. None if more than a random start joins them."""
+def twins(a: Fingerprint, b: Fingerprint, stream: Transform | None = None) -> Twins | None:
+    """Of two models that are alike, and the order of their `stream`. None if more than a start joins them."""
     if a.flat.shapes != b.flat.shapes or (a.run and a.run == b.run) or not (_is_young(a) and _is_young(b)):
         return None
     trained = _trained_gains(a, b)
-    kept, gap = _kept_of_gains(trained) if trained else (_kept_of_structure(_matrices(a, b)), 1.0)
-    # Where one model has learned far more, its later learning blurs the slope, and wears away the earlier.
-    lopsided = gap > _LOPSIDED
-    if kept >= (1 if lopsided else _INHERITED):
-        return None
+    if stream and stream.descents:
+        trained = _in_one_order(trained, stream)
     matrices = _matrices(a, b)
     cosines = [cosine(x, y) for x, y in matrices]
     in_place = bool(cosines) and np.quantile(cosines, 0.15) > 0.15
+    evidence = Evidence(statistic="median cosine of the matrices", value=median(cosines or [0]), chance=0.0)
+    kept, gap = _kept_of_gains(trained) if trained else (_kept_of_structure(matrices), 1.0)
+    # Where one model has learned far more, its later learning blurs the slope, and wears away the earlier.
+    lopsided = gap > _LOPSIDED
+    inherited = kept >= (1 if lopsided else _INHERITED)
+    if not in_place and a.table and b.table and _trained_gains(a, b):
+        # Behind a disguise only the gains can tell, and a rotation has folded those away.
+        is_shown = inherited and trained and all(np.ptp(x) and np.ptp(y) for x, y in trained)
+        return None if is_shown else Twins(False, evidence)
+    if inherited:
+        return None
     # Noise, rounding and pruning change a model too, but they leave no structure.
     if not in_place or _structure([x - y for x, y in matrices]) * math.sqrt(len(matrices)) < _SPREADS:
         return None
     # Long training wears away the start along with the learning, so the start explains only a greater likeness.
     sure = not lopsided and kept < min(_APART, median(cosines))
-    return Twins(
-        sure, {"statistic": "median cosine of the matrices", "value": median(cosines), "chance": 0.0}
-    )
+    return Twins(sure, evidence)
+
+
+def may_be_ancestor(a: Fingerprint, b: Fingerprint) -> bool:
+    """One has trained so little beside the other that, as its ancestor, it would have left only their start."""
+    moves = [[float(np.std(gain)) for gain in pair] for pair in _trained_gains(a, b)]
+    if not moves:
+        return False
+    least, most = sorted(np.median(moves, axis=0))
+    return bool(least < _YOUNG and most > _LOPSIDED * least)
+
+
+def _in_one_order(gains: list[tuple[Floats, Floats]], stream: Transform) -> list[tuple[Floats, Floats]]:
+    """The dimensions that both samples hold."""
+    held = ((x, y, (stream.a < len(x)) & (stream.b < len(y))) for x, y in gains)
+    return [(x[stream.a[both]], y[stream.b[both]]) for x, y, both in held if both.sum() >= 2 * FEWEST]
 
 
 def _is_young(model: Fingerprint) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 
 import terrain
@@ -58,3 +59,16 @@ def test_a_twin_that_has_learned_too_little_to_tell_gets_no_answer(models):
 @pytest.mark.parametrize("pair", [("start", "first"), ("first", "child"), ("child", "other child")])
 def test_a_young_model_is_related_to_those_that_were_trained_on_from_it(models, pair):
     assert answers(*(models[name] for name in pair)) == (True, "fine-tuned")
+
+
+def shuffled(model):
+    """The stream's dimensions, in another order."""
+    order = np.random.default_rng(0).permutation(64)
+    writes = ("norm", "o_proj", "down_proj")
+    weights = model.state_dict().items()
+    return {key: w[order] if any(part in key for part in writes) else w[:, order] for key, w in weights}
+
+
+@pytest.mark.parametrize(("other", "related"), [("twin", None), ("child", True), ("first", True)])
+def test_a_shuffle_does_not_make_a_twin_a_relative(models, other, related):
+    assert terrain.lineage(models["first"], shuffled(models[other])).metadata["related"] is related
